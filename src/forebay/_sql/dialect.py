@@ -5,8 +5,8 @@ import sys
 from collections.abc import Callable
 
 from forebay._sql import lexer, mysql, postgresql, sqlite
-from forebay._sql.grammar import NONE, SESSION, UNKNOWN, Effect, Grammar, words, worse
-from forebay._sql.lexer import SYNTAX_ERROR, UNCERTAIN, Lexer
+from forebay._sql.grammar import NONE, QUERIES, SESSION, UNKNOWN, Effect, Grammar, at, words, worse
+from forebay._sql.lexer import SYNTAX_ERROR, UNCERTAIN, Lexer, Tokens
 
 MAX_LENGTH = 65_536
 MAX_CACHED_LENGTH = 16_384
@@ -16,8 +16,7 @@ MAX_CACHE_BYTES = 4 * 1024 * 1024
 # In Shift JIS, GBK and Big5 these marks can be the second byte of a character.
 _DEPENDS_ON_ENCODING = re.compile(rb"[\x80-\xff][\\`]")
 
-# After one of these, a semicolon may end a statement of a stored program that does not run now.
-_ROUTINES = words("begin procedure trigger event")
+_ROUTINES = words("begin function procedure trigger event")
 _CONTROL_FLOW = words("if case loop while repeat for")
 
 
@@ -112,9 +111,17 @@ class Dialect:
             if tokens[-1] is UNCERTAIN:
                 found = UNKNOWN
             effect = worse(effect, found)
-            if found is UNKNOWN and (tokens[0] in _CONTROL_FLOW or not _ROUTINES.isdisjoint(tokens)):
+            if found is UNKNOWN and _may_open_program(tokens):
                 break
         return effect, True
+
+
+def _may_open_program(tokens: Tokens) -> bool:
+    """Whether what follows may be the body of a stored program, which need not run now."""
+    if tokens[0] in QUERIES:
+        return False
+    labelled = at(tokens, 1) == ":"
+    return labelled or tokens[0] in _CONTROL_FLOW or not _ROUTINES.isdisjoint(tokens)
 
 
 def _without_nul(text: str) -> str:
