@@ -36,7 +36,7 @@ def find_program(name):
     package = CONDA_PACKAGES.get(name)
     if not (package and os.environ.get("TESTBED_CONDA") == "1"):
         for directory in _search_path():
-            if (found := shutil.which(name, path=directory)) and _is_usable(Path(found).resolve()):
+            if (found := shutil.which(name, path=directory)) and _is_usable(name, Path(found).resolve()):
                 return Path(found).resolve()
     if package is None:
         raise Missing(f"{name} is not on PATH: install it with the system's package manager")
@@ -49,15 +49,15 @@ def _search_path():
     return [*os.get_exec_path(), "/usr/sbin", *newest_first]
 
 
-def _is_usable(program):
+def _is_usable(name, program):
     # Client packages may ship initdb without the server, and MariaDB installs itself as mysqld too.
-    if program.name == "initdb" and not program.with_name("postgres").exists():
+    if name == "initdb" and not program.with_name("postgres").exists():
         return False
     try:
         version = subprocess.run([program, "--version"], capture_output=True, check=False, **UNPRIVILEGED)
     except PermissionError:
         return False
-    return program.name != "mysqld" or b"MariaDB" not in version.stdout
+    return name != "mysqld" or b"MariaDB" not in version.stdout
 
 
 def _install(package):
