@@ -3,11 +3,8 @@
 import asyncio
 import time
 
-import asyncpg
-
-import forebay
 from bench.contestants import forebay_pool
-from bench.drivers import Asyncpg
+from bench.drivers import Asyncpg, WrongTenant
 from bench.lab import SHARED
 from bench.report import Line
 
@@ -24,7 +21,9 @@ async def _delay_after(outage, server, request):
             try:
                 await request(SHARED)
                 served.set()
-            except (forebay.Error, asyncpg.PostgresError, asyncpg.InterfaceError, OSError):
+            except WrongTenant:
+                raise
+            except Exception:  # requests fail in many ways while the server goes down
                 pass
             await asyncio.sleep(0.02)
 

@@ -11,14 +11,13 @@ from bench.report import at_least, at_most, compare, note
 from forebay._cli.traffic import tenant_names
 
 BUDGET = 10
-ROUNDS = 3
 
 
-async def _race(lab, contestants, tenants, callers, *, seconds=1, warm_up=0.4, threads=False):
+async def _race(lab, contestants, tenants, callers, *, rounds=3, seconds=1, warm_up=0.4, threads=False):
     """Each contestant's median rate and median p99 in ms, over rounds taken in turns."""
     contestants = lab.chosen(contestants)
     rates, p99s = ({name: [] for name in contestants} for _ in range(2))
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, contestant in contestants.items():
             async with contestant() as request:
                 rate, p99 = await run_callers(
@@ -57,7 +56,8 @@ async def one_query(lab):
     driver, url = Asyncpg(), lab.shared_url()
     contestants = _without_tenants(driver, url, "asyncpg")
     contestants["bare connection"] = partial(bare_connection, driver, url)
-    rates, _ = await _race(lab, contestants, [SHARED], 1, seconds=0.7, warm_up=0.1)
+    # Many short rounds: one caller's rate depends on which core the server's process lands on.
+    rates, _ = await _race(lab, contestants, [SHARED], 1, rounds=11, seconds=0.2, warm_up=0.05)
     title = "One query a checkout, one caller, against"
     return [
         compare(f"{title} asyncpg.Pool", rates, "/s", at_least(2), against="asyncpg"),

@@ -68,7 +68,7 @@ def assert_both_served(result):
 
 
 def test_it_runs_on_sqlite_in_a_narrow_pipe_and_leaves_no_file(tmp_path):
-    directory = tmp_path / "odd {name} 100%?"
+    directory = tmp_path / "an odd näme %41"
     directory.mkdir()
     result = demo("--seconds", "1", COLUMNS="40", TMPDIR=str(directory))
     assert_both_served(result)

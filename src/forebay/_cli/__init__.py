@@ -20,7 +20,7 @@ def main() -> None:
 @click.option(
     "--seconds",
     type=float,
-    default=10,
+    default=8,
     show_default=True,
     help="Length of the load, split evenly between the two pools.",
 )

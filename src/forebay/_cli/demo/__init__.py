@@ -93,3 +93,5 @@ def _race(site: Site, tenants: list[str], seconds: float, exit_if_signalled: Cal
         f"Peak connections are sampled {site.counted_by}. Latency is that of served requests."
         " Each answer was checked against its tenant."
     )
+    if not all(outcome.latencies for outcome in outcomes.values()):
+        raise click.ClickException("a pool served no request, so the comparison means nothing.")

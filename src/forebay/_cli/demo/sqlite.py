@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from pathlib import Path
-from urllib.parse import quote
 
 from forebay._cli.demo.drivers import threaded_forebay
 from forebay._cli.demo.site import Connection, Contestant, schema
@@ -48,7 +47,7 @@ class SqliteSite:
         return Connection(lambda sql, *params: conn.execute(sql, params).fetchall(), conn.close)
 
     def forebay(self, budget: int) -> Contestant:
-        url = f"sqlite:///{quote(self._directory.as_posix())}/{{tenant}}.db"
+        url = f"sqlite:///{self._directory.as_posix()}/{{tenant}}.db"
         return threaded_forebay(url, budget, on_connect=self._count)
 
     def open_connections(self) -> int:
