@@ -1,0 +1,246 @@
+"""Which endpoint gets the next socket, and whose it takes.
+
+Endpoints that want a socket take turns at their server, which runs few connects at once. A turn uses
+free room if there is any, else an idle victim, else a socket that its holder has just released.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from math import inf
+
+from forebay._core import outages
+from forebay._core.eviction import least_valuable
+from forebay._core.fair_queue import BACKGROUND_DELAY
+from forebay._core.model import Endpoint, Room, Server, Slot, State
+from forebay._core.ranking import Ranking
+
+_FEWEST_CONNECTS, _MOST_CONNECTS = 2, 16
+_CONNECT_WORK = 0.004  # roughly the CPU in a connect; the rest is latency, which more connects can hide
+_SHORTEST_TURN, _LONGEST_TURN = 0.005, 0.25
+_STALLED_AFTER = 1.0
+_MOST_HEDGES = 3
+_CANDIDATES = 32  # from each end of the idle list: the stalest, and the newest, where a sweep's are
+
+
+def overdue_after(server: Server) -> float:
+    """How long a connect may run before it is presumed stuck and no longer holds up others."""
+    return max(0.5, 8 * server.connect_time)
+
+
+def note_connect(server: Server, seconds: float) -> None:
+    server.connect_time += (seconds - server.connect_time) / 8 if server.connect_time else seconds
+    if seconds < server.unloaded_connect_time:
+        server.unloaded_connect_time = seconds
+    elif not server.connecting:
+        server.unloaded_connect_time += (seconds - server.unloaded_connect_time) / 32
+
+
+def lacking(endpoint: Endpoint) -> Room | None:
+    """The narrowest limit that leaves no room for one more socket at `endpoint`."""
+    cost = 1 if endpoint.planned else 1 + endpoint.route.overhead
+    for room in endpoint.server.rooms:
+        if room.planned + cost > room.limit:
+            return room
+    return None
+
+
+def at_cap(endpoint: Endpoint, tenant_cap: float) -> bool:
+    return len(endpoint.slots) >= tenant_cap and not endpoint.shared and not endpoint.route.central
+
+
+class Supply:
+    def __init__(self, budget: Room, idle: dict[Slot, None]) -> None:
+        self.servers: dict[Server, None] = {}  # those with endpoints in line; longest unserved first
+        self.deferred: Ranking[Endpoint] = Ranking()  # to be looked at again at a given time
+        self.wake_at = inf
+        self._budget = budget
+        self._idle = idle
+
+    def review(self, endpoint: Endpoint, tenant_cap: float, now: float) -> None:
+        """Put the endpoint in line for a socket, or take it out."""
+        server = endpoint.server
+        if not endpoint.demand or not self._wants(endpoint, tenant_cap, now):
+            self.withdraw(endpoint)
+        elif endpoint.open:
+            if endpoint not in server.growing:
+                server.homeless.discard(endpoint)
+                server.growing[endpoint] = now
+                self.servers.setdefault(server)
+        elif endpoint not in server.homeless.members:
+            server.growing.pop(endpoint, None)
+            # Turns are equal in time held: one that overran its last waits the longer for its next.
+            rivals = (len(server.homeless.members) + 1) / max(1, server.room.planned)
+            delay = min(_STALLED_AFTER, endpoint.history.overstay * rivals)
+            server.homeless.put(endpoint, now + delay + _background_delay(endpoint))
+            self.servers.setdefault(server)
+
+    def withdraw(self, endpoint: Endpoint) -> None:
+        server = endpoint.server
+        if server in self.servers:
+            server.homeless.discard(endpoint)
+            server.growing.pop(endpoint, None)
+            if not server.growing and not server.homeless.members:
+                del self.servers[server]
+
+    def defer(self, endpoint: Endpoint, until: float) -> None:
+        entry = self.deferred.members.get(endpoint)
+        if entry is None or until < entry[0]:
+            self.deferred.put(endpoint, until)
+            self.wake_by(until)
+
+    def wake_by(self, when: float) -> None:
+        if when < self.wake_at:
+            self.wake_at = when
+
+    def next_turn(self, now: float) -> tuple[Endpoint, Slot | None] | None:
+        """An endpoint that can connect now, and the idle slot that must make room for it, if any."""
+        for server in self._servers_to_try():
+            if not self.has_place(server, now):
+                continue
+            endpoint = self._first_in_line(server, now)
+            if endpoint is None:
+                continue
+            room = lacking(endpoint)
+            if room is None:
+                return endpoint, None
+            victim = self.victim(room, now)
+            if victim is not None:
+                return endpoint, victim
+        return None
+
+    def victim(self, room: Room, now: float) -> Slot | None:
+        candidates: Iterable[Slot] = self._idle
+        if len(self._idle) > 2 * _CANDIDATES:
+            ends = (iter(self._idle), reversed(self._idle))
+            candidates = chain.from_iterable(islice(_within(room, end), _CANDIDATES) for end in ends)
+        return least_valuable(_within(room, candidates), now)
+
+    def claimant(self, slot: Slot, now: float) -> Endpoint | None:
+        """The endpoint for which a released slot should close, though it has waiters of its own."""
+        owner = slot.endpoint
+        for server in islice(self.servers, _CANDIDATES):
+            if server is not owner.server and (
+                server.central or owner.server.central or server.room.planned >= server.room.limit
+            ):
+                continue
+            claimant = self._homeless_claimant(server, slot, now) or _poorer_claimant(server, slot, now)
+            if claimant and lacking(claimant) and self.has_place(server, now):
+                if not claimant.open and owner.open == 1:
+                    turn_ended = max(slot.opened_at + _turn_length(server), server.homeless.first()[0])
+                    owner.history.overstay = max(0.0, now - max(turn_ended, slot.since))
+                return claimant
+        return None
+
+    def took_turn(self, endpoint: Endpoint) -> None:
+        self.withdraw(endpoint)
+        endpoint.history.overstay = 0.0
+        if endpoint.server in self.servers:
+            self.servers[endpoint.server] = self.servers.pop(endpoint.server)
+
+    def _wants(self, endpoint: Endpoint, tenant_cap: float, now: float) -> bool:
+        if at_cap(endpoint, tenant_cap):
+            return False  # one of them is still closing
+        outage = outages.current(endpoint, now)
+        if outage is not None and outage is not endpoint.server.outage and now < outage.retry_at:
+            self.defer(endpoint, outage.retry_at)
+            return False
+        if not endpoint.coming:
+            return True
+        if endpoint.open and outage is None and endpoint.demand > endpoint.coming:
+            return True
+        # Waiters share one connect, unless it is stuck and another would cost nobody their socket.
+        started = [slot.since for slot in endpoint.slots if slot.state is State.OPENING]
+        if len(started) < endpoint.coming or len(started) >= _MOST_HEDGES:
+            return False
+        hedge_at = max(started) + overdue_after(endpoint.server) * len(started)
+        if now < hedge_at:
+            self.defer(endpoint, hedge_at)
+            return False
+        return lacking(endpoint) is None
+
+    def _servers_to_try(self) -> Iterable[Server]:
+        if self._idle or self._budget.planned < self._budget.limit:
+            return self.servers
+        return [server for server in islice(self.servers, _CANDIDATES) if server.central]
+
+    def has_place(self, server: Server, now: float) -> bool:
+        places = _FEWEST_CONNECTS
+        if server.outage is not None:
+            if now < server.outage.retry_at:
+                self.wake_by(server.outage.retry_at)
+                return False
+            places = 1
+        elif server.unloaded_connect_time < inf:
+            places = min(_MOST_CONNECTS, max(places, round(server.unloaded_connect_time / _CONNECT_WORK)))
+        if len(server.connecting) < places:
+            return True
+        # Stuck connects give up their place, but may never fill the budget.
+        if len(server.connecting) >= max(places + 1, self._budget.limit // 4):
+            return False
+        patience = overdue_after(server)
+        running = [slot.since + patience for slot in server.connecting if now < slot.since + patience]
+        if len(running) < places:
+            return True
+        self.wake_by(min(running))
+        return False
+
+    def _first_in_line(self, server: Server, now: float) -> Endpoint | None:
+        turn, first = server.homeless.first() if server.homeless.members else (inf, None)
+        for endpoint, joined_at in server.growing.items():
+            if joined_at > turn:
+                break
+            # Another socket is worth an eviction once waiting has cost as much as a connect would.
+            ripe_at = endpoint.backlog_since + server.connect_time
+            if now >= ripe_at or lacking(endpoint) is None:
+                return endpoint
+            self.wake_by(ripe_at)
+        return first
+
+    def _homeless_claimant(self, server: Server, slot: Slot, now: float) -> Endpoint | None:
+        if not server.homeless.members:
+            return None
+        turn, endpoint = server.homeless.first()
+        owner = slot.endpoint
+        if now < turn + server.connect_time:
+            return None
+        turn_is_over = now - slot.opened_at >= _turn_length(server)
+        if turn_is_over or owner.open > len(owner.turns.members) or _background_delay(owner):
+            return endpoint
+        return None
+
+
+def _poorer_claimant(server: Server, slot: Slot, now: float) -> Endpoint | None:
+    """Look at one growing endpoint a release, in rotation, so that shares even out at constant cost."""
+    if not server.growing:
+        return None
+    endpoint, owner = next(iter(server.growing)), slot.endpoint
+    if endpoint is not owner and now - endpoint.backlog_since >= _turn_length(server):
+        if now - endpoint.granted_at >= _STALLED_AFTER and not endpoint.coming:
+            return endpoint
+        if not _background_delay(endpoint):
+            if _background_delay(owner) and now - slot.opened_at >= _turn_length(server):
+                return endpoint
+            # Slots per waiting tenant, on each side, after the move.
+            theirs = (endpoint.open + endpoint.coming + 1) * len(owner.turns.members)
+            if theirs <= (owner.open - 1) * len(endpoint.turns.members):
+                return endpoint
+    if len(server.growing) > 1:
+        server.growing.move_to_end(endpoint)
+        server.growing[endpoint] = now
+    return None
+
+
+def _turn_length(server: Server) -> float:
+    """How long a contested socket stays with its endpoint: long enough to repay its connect."""
+    return min(_LONGEST_TURN, max(_SHORTEST_TURN, 4 * server.connect_time))
+
+
+def _background_delay(endpoint: Endpoint) -> float:
+    for flow in endpoint.turns.members:
+        if not flow.lane.background:
+            return 0.0
+    return BACKGROUND_DELAY
+
+
+def _within(room: Room, slots: Iterable[Slot]) -> Iterator[Slot]:
+    return (slot for slot in slots if room in slot.endpoint.server.rooms)

@@ -1,0 +1,30 @@
+"""One small adapter for each driver, imported when a URL first needs it."""
+
+from functools import cache
+from importlib import import_module
+
+from forebay._drivers.link import Link
+from forebay._errors import ConfigError
+
+# The URL's driver and whether the pool is asynchronous -> our module, its class, and the extra to install.
+_ADAPTERS = {
+    ("psycopg", False): ("psycopg", "PsycopgLink", "psycopg"),
+    ("psycopg", True): ("psycopg", "AsyncPsycopgLink", "psycopg"),
+    ("asyncpg", True): ("asyncpg", "AsyncpgLink", "asyncpg"),
+    ("sqlite", False): ("sqlite", "SqliteLink", "sqlite"),
+    ("sqlite", True): ("aiosqlite", "AiosqliteLink", "sqlite"),
+}
+
+
+@cache
+def adapter(driver: str, asynchronous: bool) -> type[Link]:
+    if (driver, asynchronous) not in _ADAPTERS:
+        raise ConfigError(f"{driver} works only with asyncio: use forebay.AsyncPool, or another driver's URL")
+    module, name, extra = _ADAPTERS[driver, asynchronous]
+    try:
+        link_type: type[Link] = getattr(import_module(f"{__name__}.{module}"), name)
+    except ImportError as error:
+        raise ConfigError(
+            f"this URL needs the {module} driver, which cannot be imported: pip install 'forebay[{extra}]'"
+        ) from error
+    return link_type

@@ -1,0 +1,1 @@
+"""What the pool knows about its own use, and how it says so."""

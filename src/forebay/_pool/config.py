@@ -1,0 +1,95 @@
+"""Everything that a pool was told. It outlives a fork, where the engine does not."""
+
+import inspect
+import logging
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from forebay._core import Limits
+from forebay._drivers import adapter
+from forebay._errors import ConfigError
+from forebay._observe.log import logger
+from forebay._settings import SizeArguments, refuse_unknown, resolve
+from forebay._tenancy.routes import Source
+from forebay._tenancy.urls import Address
+
+_CHOSEN_BY_THE_URL = {"dbname", "database", "db", "dsn", "conninfo", "host", "hostaddr", "port"}
+
+
+class Config:
+    def __init__(
+        self,
+        source: Source,
+        arguments: Mapping[str, object],
+        options: Mapping[str, Any] | None,
+        on_connect: Callable[[Any], object] | None,
+        *,
+        asynchronous: bool,
+    ) -> None:
+        self.source = source
+        self.asynchronous = asynchronous
+        self.options = _checked_options(options)
+        self.on_connect = on_connect
+        if on_connect is not None and not callable(on_connect):
+            raise ConfigError("on_connect= must be a function that takes the connection")
+        if not asynchronous and inspect.iscoroutinefunction(on_connect):
+            raise ConfigError("an async on_connect= needs forebay.AsyncPool")
+        if source.template is not None:
+            self.check_driver(source.template.address)
+        if source.central_route is not None:
+            self.check_driver(source.central_route.endpoint)
+        self._environment = {name: value for name, value in os.environ.items() if name.startswith("FOREBAY_")}
+        self._apply(arguments)
+        self._announced = False
+        self.announce()
+
+    def check_driver(self, address: Address) -> None:
+        adapter(address.login.driver, self.asynchronous)
+
+    def announce(self) -> None:
+        """Log the settings once. A pool may be built before logging is set up, so first use tries again."""
+        if not self._announced and logger.isEnabledFor(logging.INFO):
+            self._announced = True
+            logger.info("pool settings: %s", self.settings)
+
+    def resize(self, changes: Mapping[str, object]) -> None:
+        refuse_unknown(changes, SizeArguments.__annotations__, "limit")
+        arguments = {**self._arguments, **changes}
+        if isinstance(lanes := changes.get("lanes"), Mapping):  # a lane that is not named keeps its cap
+            kept = self.settings.lanes if self.settings.sources["lanes"] != "default" else {}
+            arguments["lanes"] = {**kept, **lanes}
+        self._apply(arguments)
+        logger.info("pool resized: %s", self.settings)
+
+    def _apply(self, arguments: Mapping[str, object]) -> None:
+        central = self.source.central_route
+        settings = resolve(
+            arguments, self._environment, tenants=self.source.has_tenants, central=bool(central)
+        )
+        if central and settings.max_per_server and settings.max_per_server <= settings.central_connections:
+            raise ConfigError("max_per_server must be above central_connections; raise it")
+        self.limits = Limits(
+            budget=settings.max_connections,
+            tenant_caps=settings.tenant_caps(),
+            lanes=settings.lanes,
+            per_server=settings.max_per_server or float("inf"),
+            central=settings.central_connections,
+            central_server=central and central.server,
+            max_waiting=settings.max_waiting,
+            min_idle=settings.min_idle,
+            idle_timeout=settings.idle_timeout or float("inf"),
+            max_lifetime=settings.max_lifetime or float("inf"),
+        )
+        self.settings, self._arguments = settings, arguments
+        self.timeouts = settings.timeouts(background=False), settings.timeouts(background=True)
+
+
+def _checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
+    if options is not None and not isinstance(options, Mapping):
+        raise ConfigError('options= maps the driver\'s arguments to values, as in {"autocommit": True}')
+    for name in _CHOSEN_BY_THE_URL.intersection(options or ()):
+        raise ConfigError(
+            f"options= cannot hold {name!r}, which would apply to every tenant; put it in the URL"
+        )
+    return dict(options or {})

@@ -1,0 +1,138 @@
+"""What the pool says about itself: snapshots, and the reason for a timeout. All under the engine's lock."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from forebay._core import Failure, Scheduler, Slot, State, Ticket, current_outage
+from forebay._errors import AcquireTimeout, ConnectTimeout, Unavailable
+from forebay._observe.sites import Site, Sites
+from forebay._observe.stats import LeaseStats, SiteStats, Stats, by_site, describe, duration
+from forebay._pool.pooled import Pooled
+
+if TYPE_CHECKING:
+    from forebay._pool.engine import Engine
+
+_REASONS = {
+    Failure.REFUSED: "the connection was refused, or could not be set up",
+    Failure.BUSY: "it has no connection to spare",
+    Failure.SILENT: "it does not answer",
+    Failure.SERVER_FULL: "its server has too many connections",
+    Failure.SERVER_DOWN: "its server is down or out of reach",
+}
+
+
+def snapshot(engine: Engine, sites: Sites, now: float) -> Stats:
+    scheduler = engine.scheduler
+    states = Counter(slot.state for slot in scheduler.slots)
+    in_use, idle = states[State.LENT], states[State.IDLE] + states[State.VETTING]
+    by_name: dict[str, list[Site]] = defaultdict(list)
+    for site in (*list(sites.known.values()), sites.overflow):
+        if site.leases:
+            by_name[site.name].append(site)
+    totals = (
+        SiteStats(
+            name,
+            sum(site.leases for site in same),
+            sum(site.waited for site in same),
+            sum(site.held for site in same),
+            sum(site.in_database for site in same),
+            max(site.longest_hold for site in same),
+        )
+        for name, same in by_name.items()
+    )
+    return Stats(
+        max_connections=scheduler.limits.budget,
+        open=in_use + idle,
+        in_use=in_use,
+        idle=idle,
+        opening=states[State.OPENING],
+        closing=states[State.CLOSING],
+        waiting=scheduler.queue.size,
+        live_tenants=scheduler.registry.live_tenants,
+        tenant_cap=int(min(scheduler.queue.tenant_cap, scheduler.limits.budget)),
+        tenants_remembered=len(engine.routes.known) + len(engine.routes.misses),
+        leases=tuple(sorted(leases(list(scheduler.slots), now), key=lambda lease: -lease.held)),
+        sites=tuple(sorted(totals, key=lambda site: -site.held)),
+        **asdict(engine.counters),
+    )
+
+
+def leases(slots: list[Slot], now: float) -> list[LeaseStats]:
+    found = []
+    for slot in slots:
+        pooled: Pooled | None = slot.payload
+        if pooled is not None and (site := pooled.site) is not None and (flow := slot.flow) is not None:
+            tenant = None if flow.route.central else flow.route.tenant or None
+            held = max(0.0, now - pooled.taken_at)
+            in_database = min(held, pooled.link.in_database(now))
+            found.append(LeaseStats(site.name, tenant, flow.lane.name, pooled.waited, held, in_database))
+    return found
+
+
+def unavailable(failure: Failure | None, cause: BaseException | None) -> Unavailable:
+    error = Unavailable(f"cannot connect to the database: {_why(failure, cause)}")
+    error.__cause__ = cause
+    return error
+
+
+def timeout(scheduler: Scheduler, ticket: Ticket, holder: int, waited: float, now: float) -> AcquireTimeout:
+    """The error for a ticket that is still waiting."""
+    flow = ticket.flow
+    assert flow is not None
+    endpoint, lane, tenant = flow.endpoint, flow.lane, flow.tenant
+    server = endpoint.server
+    lent = [slot for slot in scheduler.slots if slot.state is State.LENT and slot.flow is not None]
+    in_use, waiting = len(lent), scheduler.queue.size
+    nested = any(slot.payload.site and slot.payload.holder == holder for slot in lent)
+    outage = current_outage(endpoint, now)
+    kind, limit, cause = AcquireTimeout, None, None
+
+    def keep(chosen: list[Slot], cap: float) -> bool:
+        """Narrow the blame to the leases that fill a cap, if they do."""
+        if len(chosen) >= cap:
+            lent[:] = chosen
+        return len(chosen) >= cap
+
+    if server.central and keep([s for s in lent if s.endpoint.server.central], server.room.limit):
+        limit, reason = "central_connections", f"all {len(lent)} for the central database are in use"
+    elif not server.central and keep(
+        [s for s in lent if not s.endpoint.server.central], scheduler.registry.budget.limit
+    ):
+        limit, reason = "max_connections", f"all {len(lent)} are in use"
+    elif keep([s for s in lent if s.flow and s.flow.lane is lane], lane.cap):
+        limit, reason = "lanes", f"all {len(lent)} of the {lane.name} lane are in use"
+    elif not tenant.uncapped and keep(
+        [s for s in lent if s.flow and s.flow.tenant is tenant], scheduler.queue.tenant_cap
+    ):
+        limit, reason = "max_per_tenant", f"this tenant is using all {len(lent)} that max_per_tenant allows"
+    elif outage is not None:
+        kind, cause = ConnectTimeout, outage.cause
+        reason = f"cannot connect to the database, as {_why(outage.failure, cause)}; {in_use} are in use"
+    elif keep([s for s in lent if s.endpoint.server is server], server.room.limit):
+        limit, reason = "max_per_server", f"all {len(lent)} that max_per_server allows are in use"
+    elif any(slot.state is State.OPENING and now - slot.since > waited / 2 for slot in server.connecting):
+        kind, reason = ConnectTimeout, f"the database has not finished connecting; {in_use} are in use"
+    else:
+        changing = sum(slot.state in (State.OPENING, State.CLOSING) for slot in scheduler.slots)
+        reason = f"{in_use} of {scheduler.limits.budget} are in use, {changing} are opening or closing"
+
+    holders = by_site(leases(lent, now))
+    requests = "1 request waits" if waiting == 1 else f"{waiting} requests wait"
+    message = f"waited {duration(waited)} for a connection: {reason} and {requests}.{describe(holders)}"
+    if nested:
+        message += (
+            "\nThis caller already holds a connection, so the wait may be a deadlock: pass that one down."
+        )
+    error = kind(
+        message, waited=waited, in_use=in_use, waiting=waiting, holders=holders, limit=limit, nested=nested
+    )
+    error.__cause__ = cause
+    return error
+
+
+def _why(failure: Failure | None, cause: BaseException | None) -> str:
+    # The driver's message names hosts and databases, so it stays in `__cause__` and the log.
+    return f"{_REASONS[failure or Failure.REFUSED]} ({type(cause).__name__})"

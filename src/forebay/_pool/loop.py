@@ -1,0 +1,132 @@
+"""The runtime of `AsyncPool`. At rest it owns one timer and no task."""
+
+import asyncio
+import inspect
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextvars import Context
+from time import monotonic
+from typing import Any, TypeVar
+
+from forebay._observe.log import logger
+from forebay._pool.runtime import Job
+from forebay._pool.threads import Threads
+
+T = TypeVar("T")
+
+
+class Loop:
+    def __init__(self, wind_down: Callable[[], Awaitable[None]]) -> None:
+        self.loop: Any = None
+        self.tasks: set[asyncio.Task[None]] = set()
+        self._wind_down = wind_down
+        self._tend: Callable[[], float | None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._watch: AsyncGenerator[None, None] | None = None
+        self._threads = Threads()
+
+    def waker(self) -> Any:
+        return self.loop.create_future()
+
+    def wake(self, waker: Any) -> None:
+        if not waker.done():
+            try:
+                waker.set_result(None)
+            except RuntimeError:  # its loop has closed
+                pass
+
+    async def wait(self, waker: Any, seconds: float) -> None:
+        timer = self.loop.call_later(seconds, self.wake, waker)
+        try:
+            await waker
+        finally:
+            timer.cancel()
+
+    def spawn(self, job: Job, *args: object) -> None:
+        task = self.loop.create_task(job(*args), name="forebay job", context=Context())
+        self.tasks.add(task)
+        task.add_done_callback(self._job_ended)
+
+    def ring(self) -> None:
+        if self.loop is not None:
+            _call_soon(self.loop, self._tick)
+
+    def start(self, tend: Callable[[], float | None]) -> None:
+        """Called on each loop that the pool moves to."""
+        self.loop, self._tend = asyncio.get_running_loop(), tend
+        self.tasks = set()
+        # `asyncio.run` closes the loop's generators last, which is our one chance to hang up on it.
+        self._watch = self._until_shutdown(self.loop)
+        try:
+            self._watch.asend(None).send(None)
+        except StopIteration:
+            self.ring()
+
+    def is_elsewhere(self) -> bool:
+        return asyncio._get_running_loop() is not self.loop
+
+    async def readable(self, fd: int, deadline: float) -> bool:
+        loop, ready = self.loop, self.waker()
+        loop.add_reader(fd, lambda: ready.done() or ready.set_result(True))
+        try:
+            await self.wait(ready, deadline - monotonic())
+        finally:
+            loop.remove_reader(fd)
+        return bool(ready.result())
+
+    async def within(self, work: Awaitable[T], deadline: float) -> T:
+        async with asyncio.timeout(deadline - monotonic()):
+            return await work
+
+    async def call(self, function: Callable[..., Any], *args: object, blocks: bool = True) -> Any:
+        if blocks and not inspect.iscoroutinefunction(function):
+            result = await self._in_thread(function, *args)
+        else:
+            result = function(*args)
+        return await result if inspect.isawaitable(result) else result
+
+    async def _in_thread(self, function: Callable[..., Any], *args: object) -> Any:
+        # Not the loop's executor: the application may have filled it, and the loop's shutdown joins it.
+        loop, done = self.loop, self.waker()
+        results: list[Any] = []
+        errors: list[Exception] = []
+
+        async def run() -> None:
+            try:
+                results.append(function(*args))
+            except Exception as error:
+                errors.append(error)
+            _call_soon(loop, lambda: self.wake(done))
+
+        self._threads.spawn(run)
+        await done
+        if errors:
+            raise errors[0]
+        return results[0]
+
+    def _tick(self) -> None:
+        if self._tend is None or self.is_elsewhere():
+            return
+        if self._timer is not None:
+            self._timer.cancel()
+        due = self._tend()
+        if due is not None:
+            self._timer = self.loop.call_later(max(0.001, due - monotonic()), self._tick)
+
+    def _job_ended(self, task: asyncio.Task[None]) -> None:
+        self.tasks.discard(task)
+        if not task.cancelled() and isinstance(task.exception(), Exception):
+            logger.error("a job of the pool failed", exc_info=task.exception())
+
+    async def _until_shutdown(self, loop: asyncio.AbstractEventLoop) -> AsyncGenerator[None, None]:
+        try:
+            yield
+        finally:
+            if self.loop is loop and not self.is_elsewhere():
+                await self._wind_down()
+
+
+def _call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:
+    try:
+        loop.call_soon_threadsafe(callback, context=Context())
+    except RuntimeError:  # it has closed
+        pass

@@ -1,0 +1,340 @@
+"""`Pool` and `AsyncPool`."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from functools import partial
+from math import inf
+from sys import _getframe
+from time import monotonic
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, Unpack
+
+from forebay._core import Scheduler
+from forebay._errors import ConfigError
+from forebay._observe.sites import Sites
+from forebay._observe.stats import Stats
+from forebay._pool import explain, forks
+from forebay._pool.config import Config
+from forebay._pool.drain import AsyncDrain, Drain
+from forebay._pool.engine import Engine
+from forebay._pool.lease import AsyncLease, BaseLease, Lease
+from forebay._pool.runtime import drive
+from forebay._settings import SettingArguments, Settings, SizeArguments
+from forebay._tenancy.context import TenantId, check_name, current, name_of
+from forebay._tenancy.routes import Lookup, Source
+from forebay._tenancy.targets import Target
+from forebay._tenancy.urls import PasswordProvider
+
+if TYPE_CHECKING:
+    import psycopg
+    import typing_extensions
+    from psycopg.rows import TupleRow
+
+    C = typing_extensions.TypeVar("C", default=psycopg.Connection[TupleRow])
+    A = typing_extensions.TypeVar("A", default=psycopg.AsyncConnection[TupleRow])
+else:
+    C, A = TypeVar("C"), TypeVar("A")
+L = TypeVar("L", bound=BaseLease)
+
+_DRAIN_TIMEOUT = 30.0
+_CLOSING_TIME = 7.0  # what aborted statements and connects in flight may need after the grace period
+_LONGEST_TIMEOUT = 2_000_000
+
+
+class BasePool:
+    _asynchronous: ClassVar[bool]
+
+    def __init__(
+        self,
+        url: str | Target | Lookup,
+        *,
+        schema: str | Sequence[str] | None = None,
+        role: str | None = None,
+        settings: Mapping[str, object] | None = None,
+        central: str | Target | None = None,
+        password: str | PasswordProvider | None = None,
+        options: Mapping[str, Any] | None = None,
+        on_connect: Callable[[Any], object] | None = None,
+        **limits: Unpack[SettingArguments],
+    ) -> None:
+        source = Source(
+            url, Target("", schema=schema, role=role, settings=settings, password=password), central
+        )
+        self._config = Config(source, limits, options, on_connect, asynchronous=self._asynchronous)
+        self._only_route = source.only_route
+        self._sites = Sites()
+        self._engines: dict[int, Engine] = {}  # by process id
+        self._engine: Engine | None = None
+        self._closed = False
+        weakref.finalize(self, _close_orphans, self._engines).atexit = False
+
+    def __repr__(self) -> str:
+        state = "closed" if self._closed else f"max_connections={self.settings.max_connections}"
+        return f"<forebay.{type(self).__name__} {state}>"
+
+    @property
+    def settings(self) -> Settings:
+        """The values in force, and in `sources` where each came from."""
+        return self._config.settings
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    def stats(self) -> Stats:
+        """A snapshot of this process's pool. Safe from any thread."""
+        engine = self._running()
+        with engine.lock:
+            return explain.snapshot(engine, self._sites, monotonic())
+
+    def resize(self, budget: int | None = None, /, **limits: Unpack[SizeArguments]) -> None:
+        """Change limits while running. Shrinking closes idle connections now, and others at their release."""
+        self._config.resize(limits if budget is None else {**limits, "max_connections": budget})
+        engine = self._running()
+        engine.administer(lambda: engine.apply(Scheduler.resize, self._config.limits))
+
+    def invalidate(self, tenant: TenantId | None = None) -> None:
+        """Forget the tenant's lookup, and replace its connections as they come free."""
+        engine = self._running()
+        engine.administer(partial(engine.invalidate, self._name(tenant)))
+
+    def _lease(self, kind: type[L], tenant: TenantId | None, lane: str | None, timeout: float | None) -> L:
+        """Must be called directly from the method that the application called."""
+        frame = _getframe(2)
+        site = self._sites.known.get((id(frame.f_code), frame.f_lasti))
+        if site is None or site.passes_on:
+            site = self._sites.find(frame)
+        route = self._only_route
+        if route is None:
+            if tenant is None:
+                tenant = current.get()
+            elif type(tenant) is not str:
+                tenant = name_of(tenant)
+        elif tenant is not None:
+            self._name(tenant)
+        if timeout is not None:
+            _check_timeout(timeout)
+        return kind(self, tenant, route, lane, timeout, site)
+
+    def _to_central(self, lease: L) -> L:
+        lease.route = self._config.source.central_route
+        if lease.route is None:
+            raise ConfigError("this pool has no central database; build it with central=URL")
+        return lease
+
+    def _name(self, tenant: TenantId | None) -> str:
+        if self._only_route is None:
+            name = name_of(current.get() if tenant is None else tenant)
+            check_name(name)
+            return name
+        if tenant is not None:
+            raise ConfigError(
+                "this pool has no tenants, so all would share one database; "
+                "put {tenant} in its URL, schema=, role= or settings=, or pass no tenant"
+            )
+        return self._only_route.tenant
+
+    def _running(self) -> Engine:
+        """This process's engine."""
+        pid = os.getpid()
+        if self._engine is not None and self._engine.pid == pid:
+            return self._engine
+        if self._engine is not None:
+            forks.disown_inherited()
+            self._sites = Sites()
+        fresh = Engine(self._config)
+        fresh.closed = self._closed
+        self._engine = engine = self._engines.setdefault(
+            pid, fresh
+        )  # atomic, where a lock may be inherited held
+        forks.engines.add(engine)
+        return engine
+
+    async def _close(self, timeout: float | None) -> None:
+        grace = self.settings.acquire_timeout if timeout is None else _check_timeout(timeout)
+        engine = self._running()
+        if engine.lock._is_owned():  # a signal handler has interrupted the pool, so we cannot wait for it
+            self._closed = True
+            engine.defer(partial(engine.begin_closing, grace))
+            return
+        if engine.scheduler.slots:
+            engine.start()
+        self._closed = True
+        engine.begin_closing(grace)
+        if engine.scheduler.slots:
+            await engine.changed.until(lambda: not engine.scheduler.slots, engine.abort_at + _CLOSING_TIME)
+            engine.runtime.ring()
+
+
+class Pool(BasePool, Generic[C]):
+    """A pool for threads. Annotate it as `Pool[sqlite3.Connection]` for a driver other than psycopg."""
+
+    _asynchronous = False
+
+    def connection(
+        self, tenant: TenantId | None = None, *, lane: str | None = None, timeout: float | None = None
+    ) -> Lease[C]:
+        """Hold a connection for a block, which commits at its end or rolls back on an exception."""
+        return self._lease(Lease, tenant, lane, timeout)
+
+    def transaction(
+        self, tenant: TenantId | None = None, *, lane: str | None = None, timeout: float | None = None
+    ) -> Lease[C]:
+        """Hold a connection for a block that is one transaction."""
+        lease: Lease[C] = self._lease(Lease, tenant, lane, timeout)
+        lease.transactional = True
+        return lease
+
+    def central(self, *, timeout: float | None = None) -> Lease[C]:
+        """Hold a connection to the shared database, from slots that tenants cannot take."""
+        return self._to_central(self._lease(Lease, None, None, timeout))
+
+    def execute(
+        self,
+        sql: Any,
+        params: Any = None,
+        *,
+        tenant: TenantId | None = None,
+        lane: str | None = None,
+        timeout: float | None = None,
+    ) -> int:
+        """Run and commit one statement. Returns its row count, or -1 if it has none."""
+        count: int = self._lease(Lease, tenant, lane, timeout).run(sql, params, "count")
+        return count
+
+    def fetchone(
+        self,
+        sql: Any,
+        params: Any = None,
+        *,
+        tenant: TenantId | None = None,
+        lane: str | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """Run and commit one statement. Returns its first row, or None."""
+        return self._lease(Lease, tenant, lane, timeout).run(sql, params, "one")
+
+    def fetchall(
+        self,
+        sql: Any,
+        params: Any = None,
+        *,
+        tenant: TenantId | None = None,
+        lane: str | None = None,
+        timeout: float | None = None,
+    ) -> list[Any]:
+        """Run and commit one statement. Returns its rows."""
+        rows: list[Any] = self._lease(Lease, tenant, lane, timeout).run(sql, params, "all")
+        return rows
+
+    def drain(self, tenant: TenantId | None = None, *, timeout: float = _DRAIN_TIMEOUT) -> Drain[C]:
+        """Block the tenant's new leases, wait for current ones, close its connections, hold the block."""
+        drain: Drain[C] = Drain(self, self._name(tenant), _check_timeout(timeout))
+        drive(drain._empty())
+        return drain
+
+    def close(self, timeout: float | None = None) -> None:
+        """Refuse new leases, give current ones `timeout` seconds to end, and close everything."""
+        drive(self._close(timeout))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncPool(BasePool, Generic[A]):
+    """A pool for asyncio. Annotate it as `AsyncPool[asyncpg.Connection]` for a driver other than psycopg."""
+
+    _asynchronous = True
+
+    def connection(
+        self, tenant: TenantId | None = None, *, lane: str | None = None, timeout: float | None = None
+    ) -> AsyncLease[A]:
+        """Hold a connection for a block. DB-API drivers commit at its end, or roll back on an exception."""
+        return self._lease(AsyncLease, tenant, lane, timeout)
+
+    def transaction(
+        self, tenant: TenantId | None = None, *, lane: str | None = None, timeout: float | None = None
+    ) -> AsyncLease[A]:
+        """Hold a connection for a block that is one transaction."""
+        lease: AsyncLease[A] = self._lease(AsyncLease, tenant, lane, timeout)
+        lease.transactional = True
+        return lease
+
+    def central(self, *, timeout: float | None = None) -> AsyncLease[A]:
+        """Hold a connection to the shared database, from slots that tenants cannot take."""
+        return self._to_central(self._lease(AsyncLease, None, None, timeout))
+
+    # These are not `async def`, so that the tenant and the call site are the caller's even in a new task.
+
+    def execute(
+        self,
+        sql: Any,
+        params: Any = None,
+        *,
+        tenant: TenantId | None = None,
+        lane: str | None = None,
+        timeout: float | None = None,
+    ) -> Coroutine[Any, Any, int]:
+        """Run and commit one statement. Returns its row count, or -1 if it has none."""
+        return self._lease(AsyncLease, tenant, lane, timeout).run(sql, params, "count")
+
+    def fetchone(
+        self,
+        sql: Any,
+        params: Any = None,
+        *,
+        tenant: TenantId | None = None,
+        lane: str | None = None,
+        timeout: float | None = None,
+    ) -> Coroutine[Any, Any, Any]:
+        """Run and commit one statement. Returns its first row, or None."""
+        return self._lease(AsyncLease, tenant, lane, timeout).run(sql, params, "one")
+
+    def fetchall(
+        self,
+        sql: Any,
+        params: Any = None,
+        *,
+        tenant: TenantId | None = None,
+        lane: str | None = None,
+        timeout: float | None = None,
+    ) -> Coroutine[Any, Any, list[Any]]:
+        """Run and commit one statement. Returns its rows."""
+        return self._lease(AsyncLease, tenant, lane, timeout).run(sql, params, "all")
+
+    def drain(self, tenant: TenantId | None = None, *, timeout: float = _DRAIN_TIMEOUT) -> AsyncDrain[A]:
+        """Block the tenant's new leases, wait for current ones, close its connections, hold the block."""
+        return AsyncDrain(self, self._name(tenant), _check_timeout(timeout))
+
+    async def close(self, timeout: float | None = None) -> None:
+        """Refuse new leases, give current ones `timeout` seconds to end, and close everything."""
+        await self._close(timeout)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+def _check_timeout(timeout: float) -> float:
+    if (
+        isinstance(timeout, bool)
+        or not isinstance(timeout, int | float)
+        or not 0 <= timeout <= _LONGEST_TIMEOUT
+    ):
+        raise ConfigError(
+            f"timeout is {timeout!r}; set it to a number of seconds from 0 to {_LONGEST_TIMEOUT:,}"
+        )
+    return timeout
+
+
+def _close_orphans(engines: dict[int, Engine]) -> None:
+    """The pool has been collected. A handle may outlive it, so no lease is cut short."""
+    if (engine := engines.get(os.getpid())) is not None:
+        engine.defer(partial(engine.begin_closing, inf))

@@ -1,0 +1,105 @@
+"""The runtime of `Pool`. Its threads are daemons, so that a stuck connect never holds up an exit."""
+
+import asyncio
+import inspect
+import queue
+import select
+import threading
+from collections.abc import Awaitable, Callable
+from contextvars import Context
+from time import monotonic
+from typing import Any, TypeVar
+
+from forebay._observe.log import logger
+from forebay._pool.runtime import Job, drive
+
+T = TypeVar("T")
+
+_WORKER_LINGERS = 2.0
+
+
+class Threads:
+    loop = None
+
+    def __init__(self) -> None:
+        self._alarm: queue.SimpleQueue[None] = queue.SimpleQueue()  # its `put` is safe in a finalizer
+        self._jobs: queue.SimpleQueue[tuple[Job, tuple[object, ...]]] = queue.SimpleQueue()
+        self._spare_workers: list[None] = []  # an item for each worker that waits and has no job promised
+
+    def waker(self) -> Any:
+        lock = threading.Lock()
+        lock.acquire()
+        return lock
+
+    def wake(self, waker: Any) -> None:
+        try:
+            waker.release()
+        except RuntimeError:
+            pass
+
+    async def wait(self, waker: Any, seconds: float) -> None:
+        waker.acquire(True, seconds)
+
+    def spawn(self, job: Job, *args: object) -> None:
+        self._jobs.put((job, args))
+        try:
+            self._spare_workers.pop()
+        except IndexError:
+            _start_thread("forebay worker", self._work)
+
+    def ring(self) -> None:
+        self._alarm.put(None)
+
+    def start(self, tend: Callable[[], float | None]) -> None:
+        _start_thread("forebay janitor", lambda: self._keep_tending(tend))
+
+    def is_elsewhere(self) -> bool:
+        return False
+
+    async def readable(self, fd: int, deadline: float) -> bool:
+        poller = select.poll()
+        poller.register(fd, select.POLLIN)
+        return bool(poller.poll(max(0.0, deadline - monotonic()) * 1000))
+
+    async def within(self, work: Awaitable[T], deadline: float) -> T:
+        return await work  # a blocking step cannot be stopped from outside; each keeps its own deadline
+
+    async def call(self, function: Callable[..., Any], *args: object, blocks: bool = True) -> Any:
+        result = function(*args)
+        if inspect.isawaitable(result):
+            return asyncio.run(_awaited(result))
+        return result
+
+    def _work(self) -> None:
+        while True:
+            try:
+                job, args = self._jobs.get(timeout=_WORKER_LINGERS)
+            except queue.Empty:
+                try:
+                    self._spare_workers.pop()
+                except IndexError:
+                    pass
+                if self._jobs.empty():  # a job is queued before it is promised, so none is missed
+                    return
+                continue
+            try:
+                Context().run(drive, job(*args))
+            except Exception:
+                logger.exception("a job of the pool failed")
+            del job, args
+            self._spare_workers.append(None)
+
+    def _keep_tending(self, tend: Callable[[], float | None]) -> None:
+        while (due := tend()) is not None:
+            try:
+                self._alarm.get(timeout=max(0.0, due - monotonic()))
+            except queue.Empty:
+                pass
+
+
+def _start_thread(name: str, target: Callable[[], None]) -> None:
+    threading.Thread(target=Context().run, args=(target,), name=name, daemon=True).start()
+
+
+async def _awaited(awaitable: Awaitable[T]) -> T:
+    return await awaitable

@@ -1,0 +1,1 @@
+"""Who the tenant is, and where its data lives."""
