@@ -1,6 +1,7 @@
 """Runs benchmarks. The table goes to standard output, each trial to standard error."""
 
 import os
+import resource
 import time
 import traceback
 from pathlib import Path
@@ -42,6 +43,9 @@ def main(names, only, rate, seconds, keep):
     The exit status is 1 if one of them broke. A missed target is a result, not a failure.
     """
     os.environ.setdefault("TESTBED_CONDA", "1")  # the same server versions on every machine
+    # PgBouncer's clients for 1,000 tenants need more files than the usual soft limit.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4096), hard))
     lines, broken = [], False
     with Lab(only=only, rate=rate, seconds=seconds, keep=keep) as lab:
         for name in names or BENCHMARKS:

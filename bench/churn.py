@@ -126,7 +126,7 @@ BENCHMARKS = {
         "163 PostgreSQL databases, 30 sockets, Zipf 1.0, asyncpg",
         at_least(5),
         seconds=5,
-        forebay_start=3000,
+        forebay_start=2600,
         lru_sizes=(2, 1, 3),
         pgbouncer_sizes=(1, 2),
         search_every_peer=True,
@@ -135,12 +135,12 @@ BENCHMARKS = {
         f"The same on {THREADS} threads, psycopg", at_least(4), driver=Psycopg, seconds=4, peer_start=550
     ),
     "uniform": Workload(
-        "Uniform traffic", traffic=partial(skewed, exponent=0), forebay_start=900, peer_start=400
+        "Uniform traffic", traffic=partial(skewed, exponent=0), forebay_start=1100, peer_start=550
     ),
     "moving": Workload("A hot set that moves every second", traffic=moving),
-    "thousand": Workload("1,000 tenants", tenants=1000, forebay_start=700, peer_start=400),
+    "thousand": Workload("1,000 tenants", tenants=1000, forebay_start=500, peer_start=400),
     "statements": Workload("Three statements a request", statements=3),
-    "latency": Workload("5 ms added to each round trip", latency=0.005, forebay_start=1000),
+    "latency": Workload("5 ms added to each round trip", latency=0.005, forebay_start=1000, peer_start=550),
     "mysql": Workload(
         "163 MySQL databases, 30 sockets, TLS, Zipf 1.0", at_least(5), driver=Asyncmy, forebay_start=6000
     ),
