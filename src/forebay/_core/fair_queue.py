@@ -21,6 +21,7 @@ _DEBTS_REMEMBERED = 1024
 
 class FairQueue:
     def __init__(self, on_demand: Callable[[Endpoint], None]) -> None:
+        self.tickets: dict[object, Ticket] = {}  # all that wait, by holder
         self.size = 0
         self.tenant_cap: float = inf
         self._on_demand = on_demand  # told of each endpoint that has new admitted tickets
@@ -28,6 +29,7 @@ class FairQueue:
         self._longest: Ranking[Flow] | None = None  # kept only while the queue is near its bound
 
     def add(self, ticket: Ticket, flow: Flow, now: float, *, first: bool = False) -> None:
+        self.tickets[ticket.holder] = ticket
         ticket.flow = flow
         flow.tickets[ticket] = None
         if first:
@@ -82,6 +84,7 @@ class FairQueue:
                 flow.tag = endpoint.clock
             endpoint.clock += held / (len(endpoint.turns.members) + (not flow.admitted))
             self._charge(flow, held - slot.charge)
+        slot.charge = 0.0
 
     def return_permit(self, flow: Flow, now: float) -> None:
         tenant, lane = flow.tenant, flow.lane
@@ -199,7 +202,7 @@ class FairQueue:
             flow.endpoint.turns.discard(flow)
 
     def _unlist(self, ticket: Ticket, flow: Flow) -> None:
-        del flow.tickets[ticket]
+        del flow.tickets[ticket], self.tickets[ticket.holder]
         ticket.flow = None
         self.size -= 1
         if not flow.tickets:

@@ -74,16 +74,19 @@ class Scheduler:
 
     # Borrowers
 
-    def take(self, route: Route, lane: Lane, holder: object, now: float) -> Slot | None:
+    def take(self, route: Route, lane_name: str | None, holder: object, now: float) -> Slot | None:
         """The warm path: lend a slot that last served this very route and lane, if one is idle."""
-        flow = lane.flows.get(route)
-        if flow is None or not flow.idle:
+        lane = self.lanes.get(lane_name)
+        if lane is None or (flow := lane.flows.get(route)) is None or not flow.idle:
             return None
         tenant, slot = flow.tenant, flow.idle[-1]
         if tenant.permits >= self.queue.tenant_cap or lane.permits >= lane.cap or slot.expires_at <= now:
             return None
-        slot.holder, slot.state, slot.since, slot.charge = holder, LENT, now, 0.0
-        del flow.idle[-1], flow.endpoint.idle[slot], self.idle[slot]
+        slot.holder = holder
+        slot.state = LENT
+        slot.since = now
+        flow.idle.pop()
+        del flow.endpoint.idle[slot], self.idle[slot]
         tenant.permits += 1
         lane.permits += 1
         history = flow.history
@@ -114,13 +117,11 @@ class Scheduler:
             self._dismiss(next(reversed(longest.tickets)), Outcome.SHED, now)
             self._settle(now)
 
-    def finish(self, ticket: Ticket, now: float) -> None:
-        """Give up a ticket in any state, passing on a slot that came too late. Safe to repeat."""
-        if ticket.flow is not None:
+    def finish(self, holder: object, now: float) -> None:
+        """Withdraw the holder's ticket, if it still waits. Safe to repeat."""
+        if (ticket := self.queue.tickets.get(holder)) is not None:
             self._dismiss(ticket, Outcome.WITHDRAWN, now)
             self._settle(now)
-        elif ticket.slot is not None:
-            self.release(ticket.slot, ticket.holder, now)
 
     def release(self, slot: Slot, holder: object, now: float, reason: Reason | None = None) -> bool:
         """End a lease; with a reason, close the socket too. Does nothing unless `holder` has the slot.
@@ -138,7 +139,7 @@ class Scheduler:
             self._offer(slot, now)
             self._settle(now)
             return False
-        slot.state, slot.holder = IDLE, None
+        slot.state, slot.holder, slot.charge = IDLE, None, 0.0
         flow.tenant.permits -= 1
         flow.lane.permits -= 1
         flow.idle.append(slot)
@@ -289,11 +290,9 @@ class Scheduler:
         for slot in self.slots:
             if slot.state not in (PLANNED, GONE):
                 fresh._adopt(slot, now)
-        for lane in self.lanes.values():
-            for ticket in [ticket for flow in lane.flows.values() for ticket in flow.tickets]:
-                ticket.flow, ticket.lane = None, fresh.lanes[lane.name]
-                ticket.outcome = Outcome.MOVED
-                fresh.woken.append(ticket)
+        for ticket in self.queue.tickets.values():
+            ticket.flow, ticket.outcome = None, Outcome.MOVED
+            fresh.woken.append(ticket)
         fresh._overdrawn = True
         fresh._settle(now)
         return fresh

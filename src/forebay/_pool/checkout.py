@@ -23,7 +23,7 @@ _LONGEST_PING = 1.0
 _SHORTEST_ROUND_TRIP = 0.2
 
 
-async def acquire(lease: BaseLease) -> None:
+async def acquire(lease: BaseLease, holder: int) -> None:
     engine = lease.engine
     started = monotonic()
     deadline = started + (engine.config.settings.acquire_timeout if lease.timeout is None else lease.timeout)
@@ -32,7 +32,7 @@ async def acquire(lease: BaseLease) -> None:
     engine.start()
     again = False
     while True:
-        slot = lease.slot or await _wait_for_slot(lease, started, deadline, again)
+        slot = lease.slot or await _wait_for_slot(lease, holder, started, deadline, again)
         pooled: Pooled = slot.payload
         now = monotonic()
         if pooled.ready_for is slot.flow and not pooled.needs_ping(now):
@@ -42,25 +42,24 @@ async def acquire(lease: BaseLease) -> None:
         if failure is None:
             break
         lease.slot, again = None, True
-        engine.apply(withdraw, None, lease.token)
+        engine.apply(withdraw, lease.token)
         if now >= deadline:
             engine.counters.timeouts += 1
             waited = now - started
             message = f"waited {duration(waited)} for a connection: each one offered failed its check"
             raise ConnectTimeout(message, waited=waited) from failure
-    lease.lend(pooled, now - started, now)
+    lease.lend(pooled, holder, now - started, now)
 
 
-def withdraw(scheduler: Scheduler, ticket: Ticket | None, token: object, now: float) -> None:
-    """Give up a ticket, and any slot that the token holds. Safe to repeat."""
-    if ticket is not None and ticket.flow is not None:
-        scheduler.finish(ticket, now)
-    for slot in [slot for slot in scheduler.slots if slot.holder is token and token is not None]:
+def withdraw(scheduler: Scheduler, token: object, now: float) -> None:
+    """Give up the token's ticket, and any slot that it holds. Safe to repeat."""
+    scheduler.finish(token, now)
+    for slot in [slot for slot in scheduler.slots if slot.holder is token]:
         slot.payload.site = None
         scheduler.release(slot, token, now, Reason.BROKEN if slot.payload.link.fault else None)
 
 
-async def _wait_for_slot(lease: BaseLease, started: float, deadline: float, again: bool) -> Slot:
+async def _wait_for_slot(lease: BaseLease, holder: int, started: float, deadline: float, again: bool) -> Slot:
     engine, runtime = lease.engine, lease.engine.runtime
     route = lease.route
     while True:
@@ -75,13 +74,13 @@ async def _wait_for_slot(lease: BaseLease, started: float, deadline: float, agai
         if ticket.outcome is None:
             await runtime.wait(ticket.waker, max(0.0, deadline - monotonic()))
             if ticket.outcome is None and (
-                timeout := engine.apply(_expire, lease, ticket, started, deadline)
+                timeout := engine.apply(_expire, lease, holder, ticket, started, deadline)
             ):
                 raise timeout
         outcome = ticket.outcome
         if outcome is Outcome.GRANTED:
             assert ticket.slot is not None
-            lease.slot, lease.ticket = ticket.slot, None
+            lease.slot = ticket.slot
             return ticket.slot
         if outcome is Outcome.SHED:
             engine.counters.shed += 1
@@ -113,7 +112,7 @@ def _enqueue(
         route = engine.routes.find(lease.tenant, now)
     if route is None:
         return None
-    lease.ticket = ticket = Ticket(route, lane, lease.token, now, timeout)
+    ticket = Ticket(route, lane, lease.token, now, timeout)
     scheduler.enqueue(ticket, now, first=again)
     if ticket.outcome is None:
         ticket.waker = engine.runtime.waker()
@@ -121,7 +120,13 @@ def _enqueue(
 
 
 def _expire(
-    scheduler: Scheduler, lease: BaseLease, ticket: Ticket, started: float, deadline: float, now: float
+    scheduler: Scheduler,
+    lease: BaseLease,
+    holder: int,
+    ticket: Ticket,
+    started: float,
+    deadline: float,
+    now: float,
 ) -> AcquireTimeout | None:
     """End a wait that has had no outcome. None if it got one at the last moment, or should go on."""
     if ticket.outcome is not None:
@@ -129,8 +134,8 @@ def _expire(
     error = None
     if now >= deadline and ticket.flow is not None:
         lease.engine.counters.timeouts += 1
-        error = explain.timeout(scheduler, ticket, lease.holder, now - started, now)
-    scheduler.finish(ticket, now)
+        error = explain.timeout(scheduler, ticket, holder, now - started, now)
+    scheduler.finish(ticket.holder, now)
     return error
 
 

@@ -19,7 +19,7 @@ from forebay._core import Reason, Scheduler, Slot
 from forebay._errors import ConfigError, Error
 from forebay._observe.log import Log
 from forebay._observe.stats import Counters
-from forebay._pool import jobs
+from forebay._pool import jobs, process
 from forebay._pool.config import Config
 from forebay._pool.janitor import Janitor
 from forebay._pool.lookups import Lookups
@@ -37,6 +37,7 @@ class Engine:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.pid = os.getpid()
+        self.process = process.mark()
         self.runtime: Runtime = Loop(self._wind_down) if config.asynchronous else Threads()
         self.log = Log()
         self.changed = Signal(self.runtime, monotonic)  # fired when a job has ended
@@ -57,7 +58,7 @@ class Engine:
     def apply(self, change: Callable[..., T], *args: object) -> T:
         """Call `change(scheduler, *args, now)` under the lock, then start the work that it left."""
         if self.lock._is_owned():
-            raise Error("the pool was used by a finalizer or signal handler that interrupted the pool itself")
+            raise self.reentered()
         try:
             with self.lock:
                 try:
@@ -76,6 +77,18 @@ class Engine:
         """Under the lock: recover from an exception, such as Ctrl-C, in the middle of a change."""
         self.scheduler = self.scheduler.rebuilt(monotonic())
         self.wake_waiters()
+
+    def recover(self) -> None:
+        """After an exception in code that takes the lock by hand: mend and let go, if it is held."""
+        if self.lock._is_owned():
+            try:
+                self.mend()
+            finally:
+                self.lock.release()
+        self.start_jobs()
+
+    def reentered(self) -> Error:
+        return Error("the pool was used by a finalizer or signal handler that interrupted the pool itself")
 
     def wake_waiters(self) -> None:
         woken = self.scheduler.woken

@@ -64,6 +64,7 @@ class BasePool:
         )
         self._config = Config(source, limits, options, on_connect, asynchronous=self._asynchronous)
         self._only_route = source.only_route
+        self._lease_type: type[BaseLease] = AsyncLease if self._asynchronous else Lease
         self._sites = Sites()
         self._engines: dict[int, Engine] = {}  # by process id
         self._engine: Engine | None = None
@@ -100,9 +101,11 @@ class BasePool:
         engine = self._running()
         engine.administer(partial(engine.invalidate, self._name(tenant)))
 
-    def _lease(self, kind: type[L], tenant: TenantId | None, lane: str | None, timeout: float | None) -> L:
-        """Must be called directly from the method that the application called."""
-        frame = _getframe(2)
+    def _lease(
+        self, tenant: TenantId | None = None, *, lane: str | None = None, timeout: float | None = None
+    ) -> Any:
+        """Hold a connection for a block. DB-API drivers commit at its end, or roll back on an exception."""
+        frame = _getframe(1)
         site = self._sites.known.get((id(frame.f_code), frame.f_lasti))
         if site is None or site.passes_on:
             site = self._sites.find(frame)
@@ -116,7 +119,16 @@ class BasePool:
             self._name(tenant)
         if timeout is not None:
             _check_timeout(timeout)
-        return kind(self, tenant, route, lane, timeout, site)
+        lease = self._lease_type()
+        lease.pool = self
+        lease.tenant = tenant
+        lease.route = route
+        lease.lane = lane
+        lease.timeout = timeout
+        lease.site = site
+        lease.transactional = lease.bypasses_drain = False
+        lease.token = lease.handle = None
+        return lease
 
     def _to_central(self, lease: L) -> L:
         lease.route = self._config.source.central_route
@@ -173,23 +185,27 @@ class Pool(BasePool, Generic[C]):
 
     _asynchronous = False
 
-    def connection(
-        self, tenant: TenantId | None = None, *, lane: str | None = None, timeout: float | None = None
-    ) -> Lease[C]:
-        """Hold a connection for a block, which commits at its end or rolls back on an exception."""
-        return self._lease(Lease, tenant, lane, timeout)
+    if TYPE_CHECKING:
+
+        def connection(
+            self, tenant: TenantId | None = None, *, lane: str | None = None, timeout: float | None = None
+        ) -> Lease[C]:
+            """Hold a connection for a block, which DB-API drivers commit, or roll back on an exception."""
+
+    else:
+        connection = BasePool._lease
 
     def transaction(
         self, tenant: TenantId | None = None, *, lane: str | None = None, timeout: float | None = None
     ) -> Lease[C]:
         """Hold a connection for a block that is one transaction."""
-        lease: Lease[C] = self._lease(Lease, tenant, lane, timeout)
+        lease = self.connection(tenant, lane=lane, timeout=timeout)
         lease.transactional = True
         return lease
 
     def central(self, *, timeout: float | None = None) -> Lease[C]:
         """Hold a connection to the shared database, from slots that tenants cannot take."""
-        return self._to_central(self._lease(Lease, None, None, timeout))
+        return self._to_central(self.connection(timeout=timeout))
 
     def execute(
         self,
@@ -201,7 +217,7 @@ class Pool(BasePool, Generic[C]):
         timeout: float | None = None,
     ) -> int:
         """Run and commit one statement. Returns its row count, or -1 if it has none."""
-        count: int = self._lease(Lease, tenant, lane, timeout).run(sql, params, "count")
+        count: int = self.connection(tenant, lane=lane, timeout=timeout).run(sql, params, "count")
         return count
 
     def fetchone(
@@ -214,7 +230,7 @@ class Pool(BasePool, Generic[C]):
         timeout: float | None = None,
     ) -> Any:
         """Run and commit one statement. Returns its first row, or None."""
-        return self._lease(Lease, tenant, lane, timeout).run(sql, params, "one")
+        return self.connection(tenant, lane=lane, timeout=timeout).run(sql, params, "one")
 
     def fetchall(
         self,
@@ -226,7 +242,7 @@ class Pool(BasePool, Generic[C]):
         timeout: float | None = None,
     ) -> list[Any]:
         """Run and commit one statement. Returns its rows."""
-        rows: list[Any] = self._lease(Lease, tenant, lane, timeout).run(sql, params, "all")
+        rows: list[Any] = self.connection(tenant, lane=lane, timeout=timeout).run(sql, params, "all")
         return rows
 
     def drain(self, tenant: TenantId | None = None, *, timeout: float = _DRAIN_TIMEOUT) -> Drain[C]:
@@ -251,23 +267,27 @@ class AsyncPool(BasePool, Generic[A]):
 
     _asynchronous = True
 
-    def connection(
-        self, tenant: TenantId | None = None, *, lane: str | None = None, timeout: float | None = None
-    ) -> AsyncLease[A]:
-        """Hold a connection for a block. DB-API drivers commit at its end, or roll back on an exception."""
-        return self._lease(AsyncLease, tenant, lane, timeout)
+    if TYPE_CHECKING:
+
+        def connection(
+            self, tenant: TenantId | None = None, *, lane: str | None = None, timeout: float | None = None
+        ) -> AsyncLease[A]:
+            """Hold a connection for a block, which DB-API drivers commit, or roll back on an exception."""
+
+    else:
+        connection = BasePool._lease
 
     def transaction(
         self, tenant: TenantId | None = None, *, lane: str | None = None, timeout: float | None = None
     ) -> AsyncLease[A]:
         """Hold a connection for a block that is one transaction."""
-        lease: AsyncLease[A] = self._lease(AsyncLease, tenant, lane, timeout)
+        lease = self.connection(tenant, lane=lane, timeout=timeout)
         lease.transactional = True
         return lease
 
     def central(self, *, timeout: float | None = None) -> AsyncLease[A]:
         """Hold a connection to the shared database, from slots that tenants cannot take."""
-        return self._to_central(self._lease(AsyncLease, None, None, timeout))
+        return self._to_central(self.connection(timeout=timeout))
 
     # These are not `async def`, so that the tenant and the call site are the caller's even in a new task.
 
@@ -281,7 +301,7 @@ class AsyncPool(BasePool, Generic[A]):
         timeout: float | None = None,
     ) -> Coroutine[Any, Any, int]:
         """Run and commit one statement. Returns its row count, or -1 if it has none."""
-        return self._lease(AsyncLease, tenant, lane, timeout).run(sql, params, "count")
+        return self.connection(tenant, lane=lane, timeout=timeout).run(sql, params, "count")
 
     def fetchone(
         self,
@@ -293,7 +313,7 @@ class AsyncPool(BasePool, Generic[A]):
         timeout: float | None = None,
     ) -> Coroutine[Any, Any, Any]:
         """Run and commit one statement. Returns its first row, or None."""
-        return self._lease(AsyncLease, tenant, lane, timeout).run(sql, params, "one")
+        return self.connection(tenant, lane=lane, timeout=timeout).run(sql, params, "one")
 
     def fetchall(
         self,
@@ -305,7 +325,7 @@ class AsyncPool(BasePool, Generic[A]):
         timeout: float | None = None,
     ) -> Coroutine[Any, Any, list[Any]]:
         """Run and commit one statement. Returns its rows."""
-        return self._lease(AsyncLease, tenant, lane, timeout).run(sql, params, "all")
+        return self.connection(tenant, lane=lane, timeout=timeout).run(sql, params, "all")
 
     def drain(self, tenant: TenantId | None = None, *, timeout: float = _DRAIN_TIMEOUT) -> AsyncDrain[A]:
         """Block the tenant's new leases, wait for current ones, close its connections, hold the block."""
