@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Generator
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
@@ -31,7 +32,8 @@ class BaseDrain:
         """Lift the block. The tenant is looked up afresh, so it may have moved. Safe to repeat."""
         if self._blocks:
             self._blocks = False
-            self._engine.administer(self._lift)
+            if self._engine.pid == os.getpid():  # a forked child inherits no block
+                self._engine.administer(self._lift)
 
     def _lift(self) -> None:
         engine = self._engine
@@ -69,7 +71,7 @@ class BaseDrain:
             raise
 
     def _privileged(self, lease: L) -> L:
-        lease.bypasses_drain = True
+        lease.bypasses_drain = self._blocks
         return lease
 
 
@@ -78,7 +80,8 @@ class Drain(BaseDrain, Generic[C]):
 
     def connection(self, *, lane: str | None = None, timeout: float | None = None) -> Lease[C]:
         """A connection that passes the block, for a migration."""
-        return self._privileged(self._pool._lease(Lease, self._tenant or None, lane, timeout))
+        lease: Lease[C] = self._pool._lease(self._tenant or None, lane=lane, timeout=timeout)
+        return self._privileged(lease)
 
     def __enter__(self) -> Self:
         return self
@@ -92,7 +95,8 @@ class AsyncDrain(BaseDrain, Generic[C]):
 
     def connection(self, *, lane: str | None = None, timeout: float | None = None) -> AsyncLease[C]:
         """A connection that passes the block, for a migration."""
-        return self._privileged(self._pool._lease(AsyncLease, self._tenant or None, lane, timeout))
+        lease: AsyncLease[C] = self._pool._lease(self._tenant or None, lane=lane, timeout=timeout)
+        return self._privileged(lease)
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import os
+from collections.abc import Callable
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, cast
@@ -10,7 +12,8 @@ from typing import TYPE_CHECKING, cast
 from forebay._core import Failure, Reason, Scheduler, Slot, State
 from forebay._drivers import adapter
 from forebay._drivers.link import Fault, Link
-from forebay._errors import ConnectionReleased
+from forebay._errors import ConfigError, ConnectionReleased, Unavailable
+from forebay._pool import files
 from forebay._pool.pooled import Pooled
 from forebay._tenancy.targets import UNBOUND, TenantRoute
 
@@ -19,6 +22,10 @@ if TYPE_CHECKING:
 
 _SHORTEST_CONNECT_TIMEOUT = 2.0  # a connect outlives an impatient caller, and serves the next
 _VET_TIMEOUT = 1.0
+
+
+class PasswordProviderFailed(Unavailable):
+    """The cause is the provider's error, which says nothing about the server."""
 
 
 def own_deadline(engine: Engine) -> float:
@@ -36,6 +43,8 @@ def describe(route: TenantRoute) -> str:
 
 
 async def run(engine: Engine, slot: Slot) -> None:
+    if engine.pid != os.getpid():  # the socket is the parent's
+        return
     with engine.lock:
         due, slot.job_due, state = slot.job_due, False, slot.state
     if not due:
@@ -75,9 +84,8 @@ def take_over(engine: Engine, slots: list[Slot]) -> None:
     """Close, on this event loop, whatever the last one left behind."""
 
     def restart(scheduler: Scheduler, now: float) -> None:
-        for lane in scheduler.lanes.values():
-            for ticket in [ticket for flow in lane.flows.values() for ticket in flow.tickets]:
-                scheduler.finish(ticket, now)
+        for holder in list(scheduler.queue.tickets):
+            scheduler.finish(holder, now)
         for slot in slots:
             if slot.state is State.OPENING and not slot.job_due:
                 scheduler.open_failed(slot, Failure.BUSY, ConnectionAbortedError("its event loop ended"), now)
@@ -101,13 +109,18 @@ async def _open(engine: Engine, slot: Slot) -> None:
     links: list[Link] = []
     deadline = own_deadline(engine)
     try:
+        if route.endpoint.login.family == "sqlite":
+            await files.claim(engine, slot, route.endpoint.database or "")
         pooled = await engine.runtime.within(_connect(engine, route, deadline, links), deadline)
+        if slot.state is not State.OPENING:
+            raise ConnectionAbortedError("the pool has moved to another event loop")
     except BaseException as error:
         try:
             for link in links:
                 link.fault = Fault.INTERRUPTED if isinstance(error, TimeoutError) else link.fault
                 await link.close()
         finally:
+            files.note_closed(slot)
             _note_failure(engine, slot, route, error, connected=bool(links))
         if not isinstance(error, Exception):
             raise
@@ -118,6 +131,7 @@ async def _open(engine: Engine, slot: Slot) -> None:
         took = now - slot.since
         engine.counters.connects += 1
         scheduler.opened(slot, pooled, now)
+        files.note_open(slot)
         cap = min(scheduler.queue.tenant_cap, scheduler.limits.budget)
         return took * 1000, scheduler.registry.live_tenants, cap
 
@@ -132,7 +146,7 @@ async def _connect(engine: Engine, route: TenantRoute, deadline: float, links: l
     source = address.login.password
     create = route.central or not config.source.has_tenants
 
-    password = await io.call(source) if callable(source) else source and str(source)
+    password = await _ask(engine, source, deadline) if callable(source) else source and str(source)
     while True:
         try:
             link = await link_type.open(io, address, password, config.options, deadline, create=create)
@@ -141,7 +155,7 @@ async def _connect(engine: Engine, route: TenantRoute, deadline: float, links: l
             if not callable(source) or link_type.failure_of(error) is not Failure.REFUSED:
                 raise
             # The password may have been rotated since the provider answered. It gets one more chance.
-            stale, password, source = password, await io.call(source), None
+            stale, password, source = password, await _ask(engine, source, deadline), None
             if password == stale:
                 raise
     links.append(link)
@@ -156,11 +170,36 @@ async def _connect(engine: Engine, route: TenantRoute, deadline: float, links: l
     return pooled
 
 
+async def _ask(engine: Engine, provider: Callable[[], object], deadline: float) -> str:
+    """In a job of its own: a thread that hangs in the provider cannot be stopped, yet must free its slot."""
+    io, answers = engine.runtime, list[object]()
+    answered = io.waker()
+
+    async def ask() -> None:
+        try:
+            answers.append(await io.within(io.call(provider), deadline))
+        except Exception as error:
+            answers.append(error)
+        io.wake(answered)
+
+    io.spawn(ask)
+    # Ends before the connect's own deadline does, or the server would get the blame.
+    await io.wait(answered, max(0.0, deadline - monotonic()) * 0.9)
+    answer = answers[0] if answers else TimeoutError("it did not answer in time")
+    if isinstance(answer, str):
+        return answer
+    if not isinstance(answer, Exception):
+        answer = ConfigError(f"password= must return a str, not {type(answer).__name__}")
+    raise PasswordProviderFailed(f"the password provider failed with {type(answer).__name__}") from answer
+
+
 def _note_failure(
     engine: Engine, slot: Slot, route: TenantRoute, error: BaseException, *, connected: bool
 ) -> None:
     if not isinstance(error, Exception):
         failure = Failure.BUSY
+    elif isinstance(error, Unavailable):
+        failure = Failure.REFUSED
     elif isinstance(error, TimeoutError):
         failure = Failure.SILENT
     else:
@@ -214,6 +253,7 @@ async def _close(engine: Engine, slot: Slot) -> None:
     try:
         await link.close()
     finally:
+        files.note_closed(slot)
         engine.apply(closed)
     if reason not in (Reason.IDLE, Reason.SHUTDOWN):  # a sweep logs one line for all that it closes
         kind = "evictions" if evicted else "closed connections"

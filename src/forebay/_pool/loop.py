@@ -2,7 +2,9 @@
 
 import asyncio
 import inspect
+import os
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import suppress
 from contextvars import Context
 from time import monotonic
 from typing import Any, TypeVar
@@ -13,11 +15,14 @@ from forebay._pool.threads import Threads
 
 T = TypeVar("T")
 
+_LAST_JOBS = 2.0  # how long the end of an event loop waits for them
+
 
 class Loop:
     def __init__(self, wind_down: Callable[[], Awaitable[None]]) -> None:
         self.loop: Any = None
         self.tasks: set[asyncio.Task[None]] = set()
+        self._pid = os.getpid()
         self._wind_down = wind_down
         self._tend: Callable[[], float | None] | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -53,6 +58,9 @@ class Loop:
     def start(self, tend: Callable[[], float | None]) -> None:
         """Called on each loop that the pool moves to."""
         self.loop, self._tend = asyncio.get_running_loop(), tend
+        if self._watch is not None:
+            with suppress(StopIteration, RuntimeError):
+                self._watch.aclose().send(None)
         self.tasks = set()
         # `asyncio.run` closes the loop's generators last, which is our one chance to hang up on it.
         self._watch = self._until_shutdown(self.loop)
@@ -104,7 +112,7 @@ class Loop:
         return results[0]
 
     def _tick(self) -> None:
-        if self._tend is None or self.is_elsewhere():
+        if self._tend is None or self.is_elsewhere() or self._pid != os.getpid():
             return
         if self._timer is not None:
             self._timer.cancel()
@@ -121,8 +129,17 @@ class Loop:
         try:
             yield
         finally:
-            if self.loop is loop and not self.is_elsewhere():
-                await self._wind_down()
+            if self.loop is loop and not self.is_elsewhere() and self._pid == os.getpid():
+                await self._finish()
+
+    async def _finish(self) -> None:
+        await asyncio.sleep(0)  # other generators end their leases as they close
+        self._tick()
+        await self._wind_down()
+        # Leases that were cancelled with the loop have left their connections to jobs.
+        deadline = monotonic() + _LAST_JOBS
+        while self.tasks and monotonic() < deadline:
+            await asyncio.wait(self.tasks, timeout=deadline - monotonic())
 
 
 def _call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:

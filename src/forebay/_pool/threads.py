@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import os
 import queue
 import select
 import threading
@@ -22,7 +23,8 @@ class Threads:
     loop = None
 
     def __init__(self) -> None:
-        self._alarm: queue.SimpleQueue[None] = queue.SimpleQueue()  # its `put` is safe in a finalizer
+        self._pid = os.getpid()  # under gevent these threads are greenlets, which live on in a forked child
+        self._alarm = self.waker()
         self._jobs: queue.SimpleQueue[tuple[Job, tuple[object, ...]]] = queue.SimpleQueue()
         self._spare_workers: list[None] = []  # an item for each worker that waits and has no job promised
 
@@ -48,7 +50,7 @@ class Threads:
             _start_thread("forebay worker", self._work)
 
     def ring(self) -> None:
-        self._alarm.put(None)
+        self.wake(self._alarm)
 
     def start(self, tend: Callable[[], float | None]) -> None:
         _start_thread("forebay janitor", lambda: self._keep_tending(tend))
@@ -82,6 +84,8 @@ class Threads:
                 if self._jobs.empty():  # a job is queued before it is promised, so none is missed
                     return
                 continue
+            if self._pid != os.getpid():
+                return
             try:
                 Context().run(drive, job(*args))
             except Exception:
@@ -90,11 +94,8 @@ class Threads:
             self._spare_workers.append(None)
 
     def _keep_tending(self, tend: Callable[[], float | None]) -> None:
-        while (due := tend()) is not None:
-            try:
-                self._alarm.get(timeout=max(0.0, due - monotonic()))
-            except queue.Empty:
-                pass
+        while self._pid == os.getpid() and (due := tend()) is not None:
+            self._alarm.acquire(True, max(0.0, due - monotonic()))
 
 
 def _start_thread(name: str, target: Callable[[], None]) -> None:
