@@ -8,10 +8,12 @@ import itertools
 import pytest
 
 from tests.harness import TENANTS, PostgresBackend, SqliteBackend
+from tests.harness_mysql import MysqlBackend
 
 POSTGRES = ["psycopg", "psycopg-async", "asyncpg"]
 SQLITE = ["sqlite", "sqlite-async"]
-SERVERS = [*POSTGRES]
+MYSQL = ["pymysql", "asyncmy"]
+SERVERS = [*POSTGRES, *MYSQL]
 ALL = [*SERVERS, *SQLITE]
 
 _ids = itertools.count(1)
@@ -33,6 +35,8 @@ def build_backend(request):
     asynchronous = "async" in request.param
     if driver == "sqlite":
         return SqliteBackend(asynchronous, request.getfixturevalue("tmp_path"))
+    if driver in MYSQL:
+        return MysqlBackend(driver, request.getfixturevalue("mysql"))
     return PostgresBackend(driver, asynchronous, request.getfixturevalue("tenant_postgres"))
 
 

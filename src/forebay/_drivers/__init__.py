@@ -11,6 +11,10 @@ _ADAPTERS = {
     ("psycopg", False): ("psycopg", "PsycopgLink", "psycopg"),
     ("psycopg", True): ("psycopg", "AsyncPsycopgLink", "psycopg"),
     ("asyncpg", True): ("asyncpg", "AsyncpgLink", "asyncpg"),
+    ("mysql", False): ("pymysql", "PymysqlLink", "mysql"),
+    ("mysql", True): ("asyncmy", "AsyncmyLink", "mysql"),
+    ("pymysql", False): ("pymysql", "PymysqlLink", "mysql"),
+    ("asyncmy", True): ("asyncmy", "AsyncmyLink", "mysql"),
     ("sqlite", False): ("sqlite", "SqliteLink", "sqlite"),
     ("sqlite", True): ("aiosqlite", "AiosqliteLink", "sqlite"),
 }
@@ -19,7 +23,8 @@ _ADAPTERS = {
 @cache
 def adapter(driver: str, asynchronous: bool) -> type[Link]:
     if (driver, asynchronous) not in _ADAPTERS:
-        raise ConfigError(f"{driver} works only with asyncio: use forebay.AsyncPool, or another driver's URL")
+        runtime, pool = ("threads", "Pool") if asynchronous else ("asyncio", "AsyncPool")
+        raise ConfigError(f"{driver} works only with {runtime}: use forebay.{pool}, or another driver's URL")
     module, name, extra = _ADAPTERS[driver, asynchronous]
     try:
         link_type: type[Link] = getattr(import_module(f"{__name__}.{module}"), name)

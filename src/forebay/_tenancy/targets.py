@@ -18,6 +18,11 @@ _OWN_ARGUMENT = {"search_path": "schema=", "role": "role=", "session_authorizati
 _SYSTEM_DATABASES = re.compile(r"postgres|template[01]|pgbouncer")
 _SYSTEM_SCHEMAS = re.compile(r"public|information_schema|\$user|pg_.*")
 _SYSTEM_ROLES = re.compile(r"none|public|postgres|pg_.*")
+_MYSQL_SYSTEM_DATABASES = re.compile(
+    r"mysql|sys|information_schema|performance_schema|mysql_innodb_cluster_metadata|ndbinfo", re.IGNORECASE
+)
+_LONGEST_MYSQL_NAME = 64
+_MYSQL_SYSTEM_USERS = re.compile(r"root|mysql|(mysql|mariadb)\..*")
 _SQLITE_SIDE_FILES = re.compile(r".*-(wal|shm|journal)", re.IGNORECASE)
 
 
@@ -39,6 +44,7 @@ class Binding(NamedTuple):
     schemas: tuple[str, ...] = ()
     role: str | None = None
     settings: tuple[tuple[str, str], ...] = ()
+    database: str | None = None  # MySQL's current database
 
 
 UNBOUND = Binding()
@@ -71,6 +77,8 @@ class Template:
 
     def route(self, tenant: str, *, central: bool = False) -> TenantRoute:
         login, database = address = self.address
+        if login.family == "mysql":
+            return self._mysql_route(tenant, central)
         if login.user and PLACEHOLDER in login.user:
             login = login._replace(user=_fill_name(login.user, tenant, _SYSTEM_ROLES))
         if database and login.driver == "sqlite":
@@ -79,7 +87,7 @@ class Template:
             database = _fill_name(database, tenant, _SYSTEM_DATABASES)
         if self.names_endpoint:
             address = Address(login, database)
-        schemas, role, settings = binding = self.binding
+        schemas, role, settings, _ = binding = self.binding
         if binding is not UNBOUND:
             binding = Binding(
                 tuple(_fill_name(schema, tenant, _SYSTEM_SCHEMAS) for schema in schemas),
@@ -87,6 +95,21 @@ class Template:
                 tuple((name, value.replace(PLACEHOLDER, tenant)) for name, value in settings),
             )
         return TenantRoute(tenant, address, login.server, central, not self.names_endpoint, binding=binding)
+
+    def _mysql_route(self, tenant: str, central: bool) -> TenantRoute:
+        """The database is part of the binding wherever a socket might go on to serve another."""
+        login, database = self.address
+        own_login = PLACEHOLDER in (login.user or "")
+        if own_login:
+            login = login._replace(user=_fill_name(login.user or "", tenant, _MYSQL_SYSTEM_USERS))
+        binding = UNBOUND
+        if database and tenant and (PLACEHOLDER in database or not own_login):
+            name = database.replace(PLACEHOLDER, tenant)
+            if not central and not _can_be_a_tenants(name):
+                raise unknown(tenant)
+            binding, database = Binding(database=name), None
+        address = Address(login, database)
+        return TenantRoute(tenant, address, login.server, central, not own_login, binding=binding)
 
 
 def binding_of(target: Target) -> Binding:
@@ -123,6 +146,12 @@ def _fill_name(template: str, tenant: str, reserved: re.Pattern[str]) -> str:
     if len(name.encode()) > LONGEST_NAME or reserved.fullmatch(name):
         raise unknown(tenant)
     return name
+
+
+def _can_be_a_tenants(database: str) -> bool:
+    # MySQL keeps names in three-byte UTF-8, and may read a longer character as a question mark.
+    fits = len(database) <= _LONGEST_MYSQL_NAME and max(database) <= "\uffff"
+    return fits and not _MYSQL_SYSTEM_DATABASES.fullmatch(database)
 
 
 def _fill_path(template: str, tenant: str) -> str:

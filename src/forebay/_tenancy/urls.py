@@ -8,6 +8,7 @@ from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from forebay._errors import ConfigError
+from forebay._tenancy.mysql_parameters import mysql_parameters
 
 PLACEHOLDER = "{tenant}"
 
@@ -16,11 +17,17 @@ _SCHEMES = {
     "postgres": "psycopg",
     "postgresql+psycopg": "psycopg",
     "postgresql+asyncpg": "asyncpg",
+    "mysql": "mysql",
+    "mysql+pymysql": "pymysql",
+    "mysql+asyncmy": "asyncmy",
+    "mariadb": "mysql",
+    "mariadb+pymysql": "pymysql",
+    "mariadb+asyncmy": "asyncmy",
     "sqlite": "sqlite",
     "sqlite+aiosqlite": "sqlite",
 }
-_FAMILIES = {"psycopg": "postgresql", "asyncpg": "postgresql"}
-_DEFAULT_PORTS = {"postgresql": "5432"}
+_FAMILIES = {"psycopg": "postgresql", "asyncpg": "postgresql", "pymysql": "mysql", "asyncmy": "mysql"}
+_DEFAULT_PORTS = {"postgresql": "5432", "mysql": "3306"}
 _HOST = re.compile(r"(\[[0-9a-zA-Z:.%]+\]|[\w.%-]*)(?::(\d{1,5}))?")
 _ESCAPE_ADVICE = "if the password holds any of / ? # @ [ ], percent-encode it or pass it as password="
 
@@ -98,8 +105,13 @@ def _parse_login(
     matches = [_HOST.fullmatch(host) for host in hosts.split(",")]
     if not all(match and int(match[2] or 0) < 65536 for match in matches):
         raise ConfigError(f"the database URL's host or port cannot be read; {_ESCAPE_ADVICE}")
-    port = query.get("port", _DEFAULT_PORTS[_FAMILIES.get(driver, driver)])
+    family = _FAMILIES.get(driver, driver)
+    if family == "mysql":
+        query = mysql_parameters(query, len(matches))
+    port = query.get("port", _DEFAULT_PORTS[family])
     server = ",".join(f"{query.get('host', m[1].lower())}:{m[2] or port}" for m in matches if m)
+    if family == "mysql":
+        server = query.get("unix-socket", server)
     options = tuple(
         (key, Secret(value) if "password" in key.lower() else value) for key, value in query.items()
     )
