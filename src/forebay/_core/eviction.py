@@ -35,7 +35,9 @@ def least_valuable(candidates: Iterable[Slot], now: float) -> Slot | None:
         idle = now - slot.idle_since
         if endpoint.open > 1:
             idle *= _SPARE_DISCOUNT
-        expected_gap = (history.span + _DOUBT) / (history.visits + 1e-6) + idle
+        visits = history.visits + 1e-6
+        # The last factor leans against an estimate that rests on few visits.
+        expected_gap = idle + (history.span + _DOUBT) / visits * (visits + 2) / (visits + 1)
         if expected_gap > longest:
             victim, longest = slot, expected_gap
     return victim

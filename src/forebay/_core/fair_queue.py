@@ -5,7 +5,7 @@ then waits at its endpoint, where flows take turns by time held (start-time fair
 tickets are demand for sockets, so a capped tenant or lane never causes a connect or an eviction.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from math import inf
 
@@ -22,9 +22,10 @@ _DEBTS_REMEMBERED = 1024
 class FairQueue:
     def __init__(self, on_demand: Callable[[Endpoint], None]) -> None:
         self.tickets: dict[object, Ticket] = {}  # all that wait, by holder
+        self.woken: deque[Ticket] = deque()  # a ticket comes here before it leaves `tickets`, so none is lost
         self.size = 0
         self.tenant_cap: float = inf
-        self._on_demand = on_demand  # told of each endpoint that has new admitted tickets
+        self._on_demand = on_demand  # told of new demand at an endpoint that is not in line for a socket
         self._capped: dict[Tenant, None] = {}  # tenants whose own cap holds tickets at the gate
         self._longest: Ranking[Flow] | None = None  # kept only while the queue is near its bound
 
@@ -56,10 +57,30 @@ class FairQueue:
         """Take the flow's first ticket, whose permit passes to the lease."""
         ticket = next(iter(flow.tickets))
         ticket.slot = slot
+        self.woken.append(ticket)
         self._unlist(ticket, flow)
         self._reduce_demand(flow)
         slot.charge = flow.last_hold
         self._charge(flow, slot.charge)
+        return ticket
+
+    def pass_on(self, flow: Flow, slot: Slot) -> Ticket | None:
+        """A short cut for `return_permit` and `serve`, if the flow that released is the only one waiting."""
+        tickets, tenant, lane = flow.tickets, flow.tenant, flow.lane
+        if self.size != len(tickets) or self.size < 3:
+            return None
+        if tenant.permits > self.tenant_cap or lane.permits > lane.cap:
+            return None
+        if flow.admitted == self.size:  # else its permit goes to a ticket at the gate
+            flow.admitted -= 1
+            flow.endpoint.demand -= 1
+            tenant.permits -= 1
+            lane.permits -= 1
+        ticket, _ = tickets.popitem(False)
+        ticket.slot, ticket.flow = slot, None
+        self.size -= 1
+        self.woken.append(ticket)
+        del self.tickets[ticket.holder]
         return ticket
 
     def next_flow(self, endpoint: Endpoint, slot: Slot, now: float) -> Flow:
@@ -181,19 +202,20 @@ class FairQueue:
             if flow.tag < endpoint.clock:
                 flow.tag = endpoint.clock
             self._charge(flow, 0.0)
-        self._on_demand(endpoint)
+        if endpoint not in endpoint.server.growing:
+            self._on_demand(endpoint)
 
     def _charge(self, flow: Flow, seconds: float) -> None:
         endpoint = flow.endpoint
         # While others are served, the clock moves this far in one second.
         pace = (endpoint.open or 1) / (len(endpoint.turns.members) or 1)
-        ceiling = endpoint.clock + _LONGEST_DEBT * pace
+        tag, ceiling = flow.tag, endpoint.clock + _LONGEST_DEBT * pace
         if flow.lane.background:
-            delay = max(BACKGROUND_DELAY * pace, 8 * endpoint.last_hold)
-            flow.tag = max(flow.tag, endpoint.clock + delay)
-        flow.tag = min(flow.tag + seconds, ceiling)
+            tag = max(tag, endpoint.clock + max(BACKGROUND_DELAY * pace, 8 * endpoint.last_hold))
+        tag += seconds
+        flow.tag = tag = tag if tag < ceiling else ceiling
         if flow.admitted:
-            endpoint.turns.put(flow, flow.tag)
+            endpoint.turns.put(flow, tag)
 
     def _reduce_demand(self, flow: Flow) -> None:
         flow.admitted -= 1

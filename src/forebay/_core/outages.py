@@ -11,6 +11,7 @@ _PATIENCE = {Failure.REFUSED: 0.0, Failure.SILENT: 0.4, Failure.SERVER_DOWN: 0.4
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.02, 0.4
 _FORGOTTEN_AFTER = 10.0
 _PROBE_INTERVAL, _PROBE_BURST = 0.25, 3
+_EVICTS_AFTER = 0.75  # a probe that needs somebody's socket is rare, yet recovery is seen within a second
 
 
 def current(endpoint: Endpoint, now: float) -> Outage | None:
@@ -50,6 +51,10 @@ def gives_up_at(ticket: Ticket, outage: Outage) -> float:
     if share is None:
         return inf
     return outage.since + share * ticket.timeout if share else outage.since
+
+
+def may_evict_at(outage: Outage) -> float:
+    return outage.failed_at + _EVICTS_AFTER if outage.failure in _PATIENCE else -inf
 
 
 def allow_probe(outage: Outage, now: float) -> bool:

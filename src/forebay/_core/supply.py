@@ -16,6 +16,7 @@ from forebay._core.ranking import Ranking
 
 _FEWEST_CONNECTS, _MOST_CONNECTS = 2, 16
 _CONNECT_WORK = 0.004  # roughly the CPU in a connect; the rest is latency, which more connects can hide
+_LINE_CLEARS_IN = 0.5  # a line that would take longer gets more connects, and so more of a busy CPU
 _SHORTEST_TURN, _LONGEST_TURN = 0.005, 0.25
 _STALLED_AFTER = 1.0
 _MOST_HEDGES = 3
@@ -28,6 +29,7 @@ def overdue_after(server: Server) -> float:
 
 
 def note_connect(server: Server, seconds: float) -> None:
+    seconds = min(seconds, _STALLED_AFTER)  # one stuck connect says little about the next
     server.connect_time += (seconds - server.connect_time) / 8 if server.connect_time else seconds
     if seconds < server.unloaded_connect_time:
         server.unloaded_connect_time = seconds
@@ -52,6 +54,7 @@ class Supply:
     def __init__(self, budget: Room, idle: dict[Slot, None]) -> None:
         self.servers: dict[Server, None] = {}  # those with endpoints in line; longest unserved first
         self.deferred: Ranking[Endpoint] = Ranking()  # to be looked at again at a given time
+        self.central: Server | None = None  # it has room of its own
         self.wake_at = inf
         self._budget = budget
         self._idle = idle
@@ -59,6 +62,8 @@ class Supply:
     def review(self, endpoint: Endpoint, tenant_cap: float, now: float) -> None:
         """Put the endpoint in line for a socket, or take it out."""
         server = endpoint.server
+        if server.central:
+            self.central = server
         if not endpoint.demand or not self._wants(endpoint, tenant_cap, now):
             self.withdraw(endpoint)
         elif endpoint.open:
@@ -94,7 +99,12 @@ class Supply:
 
     def next_turn(self, now: float) -> tuple[Endpoint, Slot | None] | None:
         """An endpoint that can connect now, and the idle slot that must make room for it, if any."""
-        for server in self._servers_to_try():
+        servers: Iterable[Server] = self.servers
+        if not self._idle and self._budget.planned >= self._budget.limit:
+            if self.central is None or self.central not in self.servers:
+                return None
+            servers = [self.central]
+        for server in servers:
             if not self.has_place(server, now):
                 continue
             endpoint = self._first_in_line(server, now)
@@ -118,6 +128,12 @@ class Supply:
     def claimant(self, slot: Slot, now: float) -> Endpoint | None:
         """The endpoint for which a released slot should close, though it has waiters of its own."""
         owner = slot.endpoint
+        home = owner.server
+        other_servers = len(self.servers) - (home in self.servers)
+        if not (other_servers or home.homeless.members or len(home.growing) - (owner in home.growing)):
+            return None
+        if self._idle and any(idle.endpoint.server is home for idle in self._idle):
+            return None  # those go first
         for server in islice(self.servers, _CANDIDATES):
             if server is not owner.server and (
                 server.central or owner.server.central or server.room.planned >= server.room.limit
@@ -126,7 +142,7 @@ class Supply:
             claimant = self._homeless_claimant(server, slot, now) or _poorer_claimant(server, slot, now)
             if claimant and lacking(claimant) and self.has_place(server, now):
                 if not claimant.open and owner.open == 1:
-                    turn_ended = max(slot.opened_at + _turn_length(server), server.homeless.first()[0])
+                    turn_ended = max(_turn_ends_at(slot, claimant), server.homeless.first()[0])
                     owner.history.overstay = max(0.0, now - max(turn_ended, slot.since))
                 return claimant
         return None
@@ -138,9 +154,12 @@ class Supply:
             self.servers[endpoint.server] = self.servers.pop(endpoint.server)
 
     def _wants(self, endpoint: Endpoint, tenant_cap: float, now: float) -> bool:
-        if at_cap(endpoint, tenant_cap):
-            return False  # one of them is still closing
+        if len(endpoint.slots) > endpoint.open + endpoint.coming and at_cap(endpoint, tenant_cap):
+            return False  # until the one that is closing has gone
         outage = outages.current(endpoint, now)
+        if outage is not None and now < outages.may_evict_at(outage) and lacking(endpoint):
+            self.defer(endpoint, outages.may_evict_at(outage))
+            return False
         if outage is not None and outage is not endpoint.server.outage and now < outage.retry_at:
             self.defer(endpoint, outage.retry_at)
             return False
@@ -158,11 +177,6 @@ class Supply:
             return False
         return lacking(endpoint) is None
 
-    def _servers_to_try(self) -> Iterable[Server]:
-        if self._idle or self._budget.planned < self._budget.limit:
-            return self.servers
-        return [server for server in islice(self.servers, _CANDIDATES) if server.central]
-
     def has_place(self, server: Server, now: float) -> bool:
         places = _FEWEST_CONNECTS
         if server.outage is not None:
@@ -170,8 +184,11 @@ class Supply:
                 self.wake_by(server.outage.retry_at)
                 return False
             places = 1
-        elif server.unloaded_connect_time < inf:
-            places = min(_MOST_CONNECTS, max(places, round(server.unloaded_connect_time / _CONNECT_WORK)))
+        elif len(server.connecting) >= places and server.unloaded_connect_time < inf:
+            to_hide_latency = server.unloaded_connect_time / _CONNECT_WORK
+            to_clear_line = len(server.homeless.members) * server.connect_time / _LINE_CLEARS_IN
+            wanted = max(to_hide_latency, min(to_clear_line, self._budget.limit / 4))
+            places = min(_MOST_CONNECTS, max(places, round(wanted)))
         if len(server.connecting) < places:
             return True
         # Stuck connects give up their place, but may never fill the budget.
@@ -190,7 +207,7 @@ class Supply:
             if joined_at > turn:
                 break
             # Another socket is worth an eviction once waiting has cost as much as a connect would.
-            ripe_at = endpoint.backlog_since + server.connect_time
+            ripe_at = endpoint.backlog_since + min(server.connect_time, _LONGEST_TURN)
             if now >= ripe_at or lacking(endpoint) is None:
                 return endpoint
             self.wake_by(ripe_at)
@@ -203,7 +220,7 @@ class Supply:
         owner = slot.endpoint
         if now < turn + server.connect_time:
             return None
-        turn_is_over = now - slot.opened_at >= _turn_length(server)
+        turn_is_over = now >= _turn_ends_at(slot, endpoint)
         if turn_is_over or owner.open > len(owner.turns.members) or _background_delay(owner):
             return endpoint
         return None
@@ -233,6 +250,10 @@ def _poorer_claimant(server: Server, slot: Slot, now: float) -> Endpoint | None:
 def _turn_length(server: Server) -> float:
     """How long a contested socket stays with its endpoint: long enough to repay its connect."""
     return min(_LONGEST_TURN, max(_SHORTEST_TURN, 4 * server.connect_time))
+
+
+def _turn_ends_at(slot: Slot, claimant: Endpoint) -> float:
+    return slot.opened_at + _turn_length(claimant.server) + min(_STALLED_AFTER, claimant.history.overstay)
 
 
 def _background_delay(endpoint: Endpoint) -> float:

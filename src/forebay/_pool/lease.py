@@ -8,10 +8,10 @@ twice does nothing.
 from __future__ import annotations
 
 import logging
+import threading
 from asyncio import current_task, get_running_loop
 from functools import partial
 from os import getpid
-from threading import get_ident
 from time import monotonic
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -85,10 +85,10 @@ class BaseLease:
                 if pooled.ready_for is slot.flow and (
                     now < pooled.trusted_until or not pooled.needs_ping(now)
                 ):
-                    handle = self.lend(pooled, task or get_ident(), 0.0, now)
+                    handle = self.lend(pooled, task or threading.get_ident(), 0.0, now)
                     if not self.transactional:
                         return handle
-            return None if task else drive(self._acquire(get_ident()))
+            return None if task else drive(self._acquire(threading.get_ident()))
         except BaseException:
             engine.recover()
             self._give_up()
