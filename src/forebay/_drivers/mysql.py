@@ -1,9 +1,8 @@
-"""MySQL and MariaDB, whichever driver talks to them: a link's life, and what the server's errors mean."""
+"""MySQL and MariaDB, whichever driver talks to them: a link from its opening to its close."""
 
 from __future__ import annotations
 
 import re
-import ssl
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
@@ -13,6 +12,7 @@ from time import monotonic
 from typing import Any, ClassVar, Self
 
 from forebay._core import Failure
+from forebay._drivers import mysql_codes as codes
 from forebay._drivers import mysql_session as session
 from forebay._drivers.link import BindingRefused, Fault, Fetch, Io, MissingBinding
 from forebay._drivers.mysql_connect import connect_arguments
@@ -26,16 +26,6 @@ from forebay._tenancy.urls import Address
 Errand = Callable[["MysqlLink", float], Awaitable[None]]
 
 _IN_TRANSACTION, _AUTOCOMMIT = 1, 2  # the server's status flags
-
-_STATEMENT_TIMEOUTS = {1969, 3024}
-_LOCK_TIMEOUT = 1205
-_NO_SUCH_DATABASE = {1044, 1049, 1059, 1102, 1300}
-_MAYBE_DROPPED = {1046, 1049, 1146}
-_NO_SUCH_THREAD = 1094
-_TOO_MANY_CONNECTIONS = {1040, 1203, 1226}
-_SESSION_ENDED = {1053, 1152, 1153, 1158, 1159, 1160, 1161, 1927, 4031}
-_CONNECTION_LOST = {2003, 2006, 2013}
-_READ_ONLY = {1290, 1836}
 
 _SELECT = re.compile(r"[\s(]*select\b", re.IGNORECASE)
 _SERVER_GOES_FIRST = 0.1  # how long past a limit the pool waits for the server to enforce it
@@ -133,17 +123,7 @@ class MysqlLink(SocketLink):
 
     @classmethod
     def failure_of(cls, error: Exception) -> Failure:
-        code, cause = cls._code_of(error), error.__context__
-        if code in _TOO_MANY_CONNECTIONS:
-            return Failure.SERVER_FULL
-        if code in _NO_SUCH_DATABASE:
-            return Failure.UNKNOWN
-        if code not in _CONNECTION_LOST and code not in _SESSION_ENDED:
-            return Failure.REFUSED
-        if isinstance(cause, TimeoutError):
-            return Failure.SILENT
-        refused = isinstance(cause, ssl.SSLError) and not isinstance(cause, ssl.SSLEOFError)
-        return Failure.REFUSED if refused else Failure.SERVER_DOWN
+        return codes.connect_failure(cls._code_of(error), error.__context__)
 
     async def close(self) -> None:
         # A statement outlives its socket, and the server counts the session until the statement ends.
@@ -192,7 +172,7 @@ class MysqlLink(SocketLink):
                 # Not KILL CONNECTION, which closes the socket before the session has gone.
                 await sibling._rows(f"KILL QUERY {self.raw.thread_id():d}")
             except self.driver_error as error:
-                if self._code_of(error) != _NO_SUCH_THREAD:
+                if self._code_of(error) != codes.NO_SUCH_THREAD:
                     raise
                 return False
             return True
@@ -256,13 +236,13 @@ class MysqlLink(SocketLink):
             try:
                 await self.result(raw._read_ok_packet())
             except self.driver_error as error:
-                if number < len(packets) or database is None or not self._is_answer(error):
+                if number < len(packets) or database is None or not codes.is_answer(self._code_of(error)):
                     raise
                 failure = error
         self._status_is_stale = False
         if failure is not None:  # the session is still in the last database
             raise (
-                MissingBinding if self._code_of(failure) in _NO_SUCH_DATABASE else BindingRefused
+                MissingBinding if self._code_of(failure) in codes.NO_SUCH_DATABASE else BindingRefused
             ) from failure
         # The URL's own database is spelt as its author chose; any other may come from a tenant's name.
         named = database not in (None, self._address.database, _NO_DATABASE)
@@ -325,25 +305,26 @@ class MysqlLink(SocketLink):
     def note_error(self, error: BaseException) -> None:
         """See every error of a borrower's call, and raise a more telling one if there is one."""
         code = self._code_of(error)
-        if not self._is_answer(error) and not isinstance(error, UnicodeEncodeError):
+        if not codes.is_answer(code) and not isinstance(error, UnicodeEncodeError):
             self.fault = Fault.INTERRUPTED  # there is no telling how much of the answer was read
         if not isinstance(error, Exception):
             return
         if self.revoked is not None:
             self.work_lost = False
             raise self.revoked() from error
-        if code in _STATEMENT_TIMEOUTS or code == _LOCK_TIMEOUT:
-            kind = self.lock_timeout if code == _LOCK_TIMEOUT else self.statement_timeout
+        if code in codes.STATEMENT_TIMEOUTS or code == codes.LOCK_TIMEOUT:
+            kind = self.lock_timeout if code == codes.LOCK_TIMEOUT else self.statement_timeout
             recast = kind(*error.args)
             recast.__dict__.update(error.__dict__)
             raise recast from None
-        if code in _MAYBE_DROPPED:
+        if code in codes.MAYBE_DROPPED:
             self.dirty = True  # so that the release selects the database again, and finds out
-        elif code in _READ_ONLY and re.search(r"read.only", str(error)):
+        elif code in codes.READ_ONLY and re.search(r"read.only", str(error)):
             # A server that was read-only from the start may be a replica, used on purpose.
             self.fault = self.fault or (Fault.WORN if self._start.read_only else Fault.STALE_SERVER)
-        elif code in _CONNECTION_LOST and self._start.mariadb and self.raw.server_status & _IN_TRANSACTION:
-            if 0 < self._idle_limit <= self._started_at - self.quiet_since:
+        elif code in codes.CONNECTION_LOST and self._start.mariadb:  # which hangs up without saying why
+            idle = self._started_at - self.quiet_since
+            if self.in_transaction() and 0 < self._idle_limit <= idle:
                 raise self._idle_error() from error
 
     def _idle_error(self) -> Exception:
@@ -354,17 +335,12 @@ class MysqlLink(SocketLink):
         code = error.args[0] if isinstance(error, cls.driver_error) and error.args else 0
         return code if isinstance(code, int) else 0
 
-    def _is_answer(self, error: BaseException) -> bool:
-        """Whether the server sent this error, and goes on with the session."""
-        code = self._code_of(error)
-        return code > 0 and not 2000 <= code < 3000 and code not in _SESSION_ENDED
-
     # A lease
 
     def lend(self, token: object) -> Any:
         handle = self.handle_type.__new__(self.handle_type)
-        _assign(handle, "_link", self)
         _assign(handle, "_token", token)
+        _assign(handle, "_link", self)
         return handle
 
     def take_back(self, handle: Any) -> None:

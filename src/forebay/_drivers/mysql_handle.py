@@ -29,8 +29,8 @@ class Handle:
     _token: object
 
     def __del__(self) -> None:
-        if self._link is not None:
-            self._link.on_abandoned(self._token)
+        if (link := getattr(self, "_link", None)) is not None:  # an interrupt can cut `lend` short
+            link.on_abandoned(self._token)
 
     def __repr__(self) -> str:
         return f"<MySQL connection, {'lent by' if self._link else 'released to'} its pool>"

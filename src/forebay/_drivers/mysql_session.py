@@ -1,4 +1,4 @@
-"""What the pool says to MySQL and MariaDB: how a session started, and the commands that take it back there."""
+"""What the pool says to MySQL and MariaDB: it learns how a session began, and takes it back there."""
 
 import math
 from collections.abc import Sequence

@@ -82,12 +82,17 @@ class PymysqlHandle(Handle, Connection):  # type: ignore[misc]
         else:
             link.before_call(sql)
         try:
-            return method(*args, **kwargs)
+            result = method(*args, **kwargs)
         except BaseException as error:
             link.note_error(error)
             raise
         finally:
             link.leave()
+        # The pool reads this socket while it closes it, and a killed function may return a value.
+        if sql is not None and link.revoked is not None:
+            link.work_lost = False
+            raise link.revoked()
+        return result
 
     def _end_transaction(self, method: Callable[[], Any]) -> None:
         self._call(method, None)

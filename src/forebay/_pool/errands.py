@@ -60,7 +60,10 @@ async def _with_sibling(
 def _finish(scheduler: Scheduler, ticket: Ticket, token: object, now: float) -> None:
     scheduler.finish(token, now)
     if (slot := ticket.slot) is not None and slot.holder is token:
-        scheduler.release(slot, token, now, Reason.BROKEN if slot.payload.link.fault else None)
+        # One that was opened only for this would outstay a drain, or the end of an event loop.
+        unwanted = slot.payload.pristine and not scheduler.queue.size
+        reason = Reason.BROKEN if slot.payload.link.fault else Reason.RETIRED if unwanted else None
+        scheduler.release(slot, token, now, reason)
 
 
 async def _in_room_left(engine: Engine, link: MysqlLink, errand: Errand) -> None:
