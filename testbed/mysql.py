@@ -124,6 +124,8 @@ class MySQL(Server):
         ]
 
     def _is_ready(self):
+        if not super()._is_ready():  # PyMySQL leaks the socket of a connect that is refused
+            return False
         try:
             self.admin().close()
         except pymysql.OperationalError:

@@ -1,11 +1,13 @@
 """What links to a server have in common: a socket to watch, and a close that waits for the server."""
 
+import asyncio
 import os
 import select
 import socket
 from abc import abstractmethod
 from contextlib import suppress
 from time import monotonic
+from typing import Any
 
 from forebay._drivers.link import Fault, Io, Link
 
@@ -16,6 +18,18 @@ _CANCEL_AGAIN_AFTER = 0.2
 
 # A peer that has vanished is noticed within 25 s, whether or not we are sending.
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 25_000}
+
+
+def close_if_stranded(transport: Any) -> None:
+    """asyncio closes a transport in a callback, which never runs if the pool has moved to another loop."""
+    if (tls := getattr(transport, "_ssl_protocol", None)) is not None:
+        transport = tls._transport
+    sock = getattr(transport, "_sock", None)
+    if sock is not None and transport._loop is not asyncio.get_running_loop():
+        transport._loop._remove_reader(sock.fileno())
+        transport._loop._remove_writer(sock.fileno())
+        transport._closing, transport._conn_lost, transport._sock = True, 1, None
+        sock.close()
 
 
 class SocketLink(Link):

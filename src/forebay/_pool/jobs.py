@@ -13,7 +13,7 @@ from forebay._core import Failure, Reason, Scheduler, Slot, State
 from forebay._drivers import adapter
 from forebay._drivers.link import Fault, Link
 from forebay._errors import ConfigError, ConnectionReleased, Unavailable
-from forebay._pool import files
+from forebay._pool import errands, files
 from forebay._pool.pooled import Pooled
 from forebay._tenancy.targets import UNBOUND, TenantRoute
 
@@ -250,6 +250,7 @@ async def _close(engine: Engine, slot: Slot) -> None:
             engine.counters.evictions += evicted
             scheduler.closed(slot, now)
 
+    errands.offer(engine, slot)
     try:
         await link.close()
     finally:

@@ -140,6 +140,8 @@ class Loop:
         deadline = monotonic() + _LAST_JOBS
         while self.tasks and monotonic() < deadline:
             await asyncio.wait(self.tasks, timeout=deadline - monotonic())
+        if not self.tasks:
+            await self._wind_down()  # to stop a statement, a job may have opened another connection
 
 
 def _call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:

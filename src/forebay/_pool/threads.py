@@ -99,7 +99,14 @@ class Threads:
 
 
 def _start_thread(name: str, target: Callable[[], None]) -> None:
-    threading.Thread(target=Context().run, args=(target,), name=name, daemon=True).start()
+    pid = os.getpid()
+
+    def run() -> None:
+        Context().run(target)
+        if os.getpid() != pid:  # a greenlet in a forked child, whose end `threading` would report as an error
+            threading.Event().wait()
+
+    threading.Thread(target=run, name=name, daemon=True).start()
 
 
 async def _awaited(awaitable: Awaitable[T]) -> T:

@@ -1,0 +1,1 @@
+"""Programs for the faults that need a process of their own. Each takes a URL, then "async" or "threads"."""
