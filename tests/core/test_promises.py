@@ -56,6 +56,7 @@ class Promises(RuleBasedStateMachine):
     def start(self, limits):
         self.scheduler = Scheduler(limits, Random(0))
         self.now = 0.0
+        self.largest_budget = limits.budget  # that many more may wait for a connect
         self.waiting, self.leases, self.jobs = [], [], []
         self.sockets = {}  # what the servers see: slot -> route
         self.caps_changed = len(limits.tenant_caps) > 1
@@ -167,6 +168,7 @@ class Promises(RuleBasedStateMachine):
     @rule(limits=limit_sets)
     def resize(self, limits):
         self.caps_changed = True
+        self.largest_budget = max(self.largest_budget, limits.budget)
         self.scheduler.resize(replace(limits, max_waiting=self.scheduler.limits.max_waiting), self.now)
         self.collect()
 
@@ -203,7 +205,7 @@ class Promises(RuleBasedStateMachine):
     @invariant()
     def caps_and_the_queues_bound_hold(self):
         limits = self.scheduler.limits
-        assert len(self.waiting) == self.scheduler.queue.size <= limits.max_waiting
+        assert len(self.waiting) == self.scheduler.queue.size <= limits.max_waiting + self.largest_budget
         if not self.caps_changed:
             by_tenant = Counter(ticket.route.tenant for ticket in self.leases if not ticket.route.central)
             assert max(by_tenant.values(), default=0) <= limits.tenant_caps[0]

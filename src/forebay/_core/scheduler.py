@@ -96,7 +96,8 @@ class Scheduler(Transitions):
                 self._dismiss(ticket, Outcome.UNREACHABLE, now, outage.cause)
         if self._changed:
             self._settle(now)
-        if self.queue.size > self.limits.max_waiting:
+        excess = self.queue.size - self.limits.max_waiting
+        if excess > 0 and excess > self._about_to_be_served():
             longest = self.queue.longest_backlog(list(self.lanes.values()))
             if len(flow.tickets) >= len(longest.tickets):
                 longest = flow
@@ -288,6 +289,12 @@ class Scheduler(Transitions):
         fresh._overdrawn = True
         fresh._settle(now)
         return fresh
+
+    def _about_to_be_served(self) -> int:
+        """Tickets that wait only for a connect. They are no backlog, so `max_waiting` does not count them."""
+        lent = sum(slot.state is LENT for slot in self.slots)
+        admitted = sum(lane.permits for lane in self.lanes.values()) - lent
+        return min(admitted, self.limits.budget - self.limits.central - lent)
 
     def _does_not_exist(self, endpoint: Endpoint, cause: BaseException | None, now: float) -> None:
         endpoint.history.exists, endpoint.history.outage = False, None
