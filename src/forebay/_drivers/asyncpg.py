@@ -14,8 +14,10 @@ import asyncpg
 from asyncpg import connect_utils, connection
 
 from forebay._core import Failure
+from forebay._drivers.asyncpg_pooler import PooledProtocol
 from forebay._drivers.link import Fault, Fetch, Io, released
-from forebay._drivers.postgres import PostgresLink, dsn_of, failure_in
+from forebay._drivers.pooler import Pooler
+from forebay._drivers.postgres import PostgresLink, dsn_of, failure_in, timeouts_to_set
 from forebay._settings import Timeouts
 from forebay._sql import POSTGRESQL
 from forebay._tenancy.targets import Binding
@@ -105,7 +107,9 @@ class _Handle(connection._ConnectionProxy):
         return self._own(self._raw.cursor(query, *args, **options), query)
 
     async def prepare(self, query: str, **options: Any) -> Any:
-        self._live().dirty |= bool(options.get("name"))
+        link = self._live()
+        link.dirty |= bool(options.get("name"))
+        link.unsynced = True
         return self._own(await self._timed(self._raw.prepare, query, **options), query)
 
     @property
@@ -187,20 +191,16 @@ class AsyncpgLink(PostgresLink):
         super().__init__(io, raw._transport.get_extra_info("socket").fileno())
         self.raw = raw
         self._protocol = raw._protocol
-        self._idle_limit = 0.0
+        self._pooled_protocol: PooledProtocol | None = None
+        self._timeouts: Timeouts | None = None
+        # asyncpg describes a statement without a Sync, so the server keeps its locks until something runs.
+        self.unsynced = False
         self._transaction: Any = None
         self._saved_callbacks: list[set[Any]] | None = None
 
     @classmethod
-    async def open(
-        cls,
-        io: Io,
-        address: Address,
-        password: str | None,
-        options: Mapping[str, Any],
-        deadline: float,
-        *,
-        create: bool,
+    async def connect(
+        cls, io: Io, address: Address, password: str | None, options: Mapping[str, Any], deadline: float
     ) -> Self:
         arguments: dict[str, Any] = {
             "user": address.login.user,
@@ -214,6 +214,12 @@ class AsyncpgLink(PostgresLink):
     async def greet(self, deadline: float) -> None:
         await self.probe(self.raw.get_server_pid(), deadline)
 
+    def reported(self, name: str) -> str | None:
+        return getattr(self.raw.get_settings(), name, None)
+
+    def follow(self, pooler: Pooler) -> None:
+        self._pooled_protocol = PooledProtocol(self.raw, pooler)
+
     @classmethod
     def failure_of(cls, error: Exception) -> Failure:
         if isinstance(error, asyncpg.InvalidCatalogNameError):
@@ -222,7 +228,7 @@ class AsyncpgLink(PostgresLink):
             return failure_in(str(error)) or Failure.SERVER_FULL
         lost = asyncpg.ConnectionDoesNotExistError, asyncpg.OperatorInterventionError
         if isinstance(error, (OSError, asyncpg.TargetServerAttributeNotMatched, *lost)):
-            return Failure.REFUSED if "certificate" in str(error) else Failure.SERVER_DOWN
+            return failure_in(str(error)) or Failure.SERVER_DOWN
         return failure_in(str(error)) or Failure.REFUSED
 
     def looks_alive(self) -> bool:
@@ -246,6 +252,8 @@ class AsyncpgLink(PostgresLink):
 
     async def script(self, sql: str, deadline: float) -> int:
         self.raw._check_open()
+        if self._pooled_protocol is not None:
+            self._pooled_protocol.unsynced = False
         return _row_count(await self._protocol.query(sql, max(1e-3, deadline - monotonic())))
 
     async def rows(self, sql: str, deadline: float) -> Sequence[Sequence[Any]]:
@@ -264,7 +272,7 @@ class AsyncpgLink(PostgresLink):
         )
 
     async def bind(self, binding: Binding, timeouts: Timeouts, deadline: float, *, reset: bool) -> None:
-        self._idle_limit = timeouts.idle_in_transaction
+        self._timeouts = timeouts
         await super().bind(binding, timeouts, deadline, reset=reset)
 
     def forget_session(self) -> None:
@@ -274,6 +282,7 @@ class AsyncpgLink(PostgresLink):
 
     def note_error(self, error: BaseException) -> None:
         super().note_error(error)
+        self.unsynced |= getattr(error, "severity", None) is None  # not the server's, as for a bad argument
         if isinstance(error, TimeoutError):  # asyncpg's own `timeout=`, which sends a cancel request
             self.fault = Fault.INTERRUPTED
         elif isinstance(error, asyncpg.OutdatedSchemaCacheError):
@@ -283,12 +292,10 @@ class AsyncpgLink(PostgresLink):
 
     def check_open(self) -> None:
         """asyncpg drops the server's last words when it is idle, so work out what they were."""
-        idle = monotonic() - self.quiet_since
-        if (
-            self.raw.is_closed()
-            and self._protocol.is_in_transaction()
-            and 0 < self._idle_limit <= idle + 0.01
-        ):
+        if not (self.raw.is_closed() and self._protocol.is_in_transaction() and self._timeouts):
+            return
+        limits = dict((*self.preset, *timeouts_to_set(self._timeouts, self.preset)))
+        if 0 < limits["idle_in_transaction_session_timeout"] / 1000 <= monotonic() - self.quiet_since + 0.01:
             raise asyncpg.IdleInTransactionSessionTimeoutError(
                 "terminating connection due to idle-in-transaction timeout"
             )
@@ -323,7 +330,8 @@ class AsyncpgLink(PostgresLink):
 
     def at_rest(self) -> bool:
         raw, protocol = self.raw, self._protocol
-        return not (protocol.is_in_transaction() or raw._top_xact or raw._aborted) and protocol.is_connected()
+        busy = protocol.is_in_transaction() or raw._top_xact or raw._aborted or self.unsynced
+        return not busy and protocol.is_connected()
 
     def in_transaction(self) -> bool:
         return bool(self._protocol.is_in_transaction())
@@ -342,7 +350,10 @@ class AsyncpgLink(PostgresLink):
         self.raw._top_xact = None
         self.raw._check_open()
         if self.in_transaction():
-            await self.script("ROLLBACK", deadline)
+            await self.roll_back_transaction(deadline)
+        elif self.unsynced:
+            await self.ping(deadline)
+        self.unsynced = False
 
     async def run(self, handle: Any, sql: Any, params: Any, fetch: Fetch) -> Any:
         if isinstance(params, str | bytes | Mapping):

@@ -1,18 +1,20 @@
 """PostgreSQL, whichever driver talks to it: the pool's own SQL, and what the server's errors mean."""
 
+import os
 import re
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 from urllib.parse import quote, urlencode
 
 from forebay._core import Failure
 from forebay._drivers.link import BindingRefused, Fault, Io, MissingBinding
+from forebay._drivers.pooler import TRACKED_SETTINGS, Pooler
 from forebay._drivers.sockets import SocketLink
 from forebay._settings import Timeouts
 from forebay._sql import POSTGRESQL
-from forebay._tenancy.targets import Binding
+from forebay._tenancy.targets import UNBOUND, Binding
 from forebay._tenancy.urls import Address, Login
 
 identifier, literal = POSTGRESQL.identifier, POSTGRESQL.literal
@@ -22,16 +24,23 @@ _TIMEOUT_SETTINGS = {
     "idle_in_transaction_session_timeout": "idle_in_transaction",
     "lock_timeout": "lock",
 }
+_READ_ONLY = "default_transaction_read_only"
 _PROBE = (
-    "SELECT name, setting, source, pg_catalog.pg_backend_pid()::text FROM pg_catalog.pg_show_all_settings() "
-    f"WHERE name IN ({', '.join(map(literal, _TIMEOUT_SETTINGS))})"
+    "SELECT name, setting, source, pg_catalog.pg_backend_pid()::text, pg_catalog.pg_is_in_recovery()::text "
+    "FROM pg_catalog.pg_show_all_settings() "
+    f"WHERE name IN ({', '.join(map(literal, [*_TIMEOUT_SETTINGS, _READ_ONLY]))})"
 )
-_SET_ON_PURPOSE = {"global", "database", "user", "database user", "client"}
+_SET_FOR_THE_LOGIN = {"database", "user", "database user", "client"}
+_SET_ON_PURPOSE = {"global", *_SET_FOR_THE_LOGIN}
 # DISCARD ALL, spelt out: that command cannot share a round trip with others.
 _RESET = (
     "SET SESSION AUTHORIZATION DEFAULT;RESET ROLE;RESET ALL;CLOSE ALL;UNLISTEN *;DEALLOCATE ALL;"
     "DISCARD TEMP;DISCARD SEQUENCES;SELECT pg_catalog.pg_advisory_unlock_all();"
 )
+_READ_ONLY_ERROR = "25006"
+_ATTRIBUTES = "target_session_attrs"
+# Servers that have taken writes from this process. One that stops was demoted; any other is a replica.
+_primaries: set[str] = set()
 # A backend caches the catalog of every schema that it has served, and never lets go.
 _MOST_SCHEMAS = 500
 
@@ -43,8 +52,15 @@ _CONNECT_FAILURES = [
         re.compile(r"too many (connections|clients)|connection slots are|no more connections"),
         Failure.SERVER_FULL,
     ),
-    (re.compile(r"database system is|terminating connection|closed the connection"), Failure.SERVER_DOWN),
-    (re.compile(r"FATAL|password|certificate|SSL was required|invalid \S+ value"), Failure.REFUSED),
+    (re.compile(r"authentication failed|SSL was required|rejected SSL|certificate"), Failure.REFUSED),
+    (
+        re.compile(
+            r"database system is|terminating connection|closed the connection|server login has been failing"
+            r"|session is (not )?read-only|server is (not )?in hot standby"
+        ),
+        Failure.SERVER_DOWN,
+    ),
+    (re.compile(r"FATAL|password|invalid \S+ value"), Failure.REFUSED),
 ]
 _STALE_CACHE = re.compile(r"cached plan must not change|cache lookup failed")
 
@@ -61,9 +77,55 @@ def dsn_of(login: Login) -> str:
 class PostgresLink(SocketLink):
     def __init__(self, io: Io, fd: int, *, keepalive: bool = True) -> None:
         super().__init__(io, fd, keepalive=keepalive)
-        self._preset: frozenset[str] = frozenset()  # timeouts that the role, database or server has set
-        self._pooled = False
+        self.pooler: Pooler | None = None
+        self.preset: tuple[tuple[str, int], ...] = ()  # timeouts of the role, database or server, in ms
         self._schemas_served: set[str] = set()
+        self._server = ""
+        self._wants_writes: bool | None = None  # None if the URL does not say
+        self._refused_write = False
+
+    @classmethod
+    async def open(
+        cls,
+        io: Io,
+        address: Address,
+        password: str | None,
+        options: Mapping[str, Any],
+        deadline: float,
+        *,
+        create: bool,
+    ) -> Self:
+        login = address.login
+        asked = options.get(_ATTRIBUTES) or dict(login.query).get(_ATTRIBUTES)
+        asked = asked or os.environ.get("PGTARGETSESSIONATTRS")
+        several = "," in login.server
+        link = await cls.connect(io, address, password, options, deadline)
+        if not asked and (several or login.server in _primaries) and link._reports_read_only():
+            # Another host, or another address of this one, may be the primary. If none is, reads still work.
+            await link.close()
+            try:
+                link = await cls.connect(
+                    io, address, password, {**options, _ATTRIBUTES: "read-write"}, deadline
+                )
+            except Exception:
+                link = await cls.connect(io, address, password, options, deadline)
+        link._server = login.server
+        link._wants_writes = asked in ("primary", "read-write") if asked else None
+        return link
+
+    @classmethod
+    @abstractmethod
+    async def connect(
+        cls, io: Io, address: Address, password: str | None, options: Mapping[str, Any], deadline: float
+    ) -> Self: ...
+
+    @abstractmethod
+    def reported(self, name: str) -> str | None:
+        """A setting that the server announces by itself."""
+
+    @abstractmethod
+    def follow(self, pooler: Pooler) -> None:
+        """From now on, send every borrower's statement as the pooler plans it."""
 
     @abstractmethod
     async def script(self, sql: str, deadline: float) -> int:
@@ -83,18 +145,25 @@ class PostgresLink(SocketLink):
 
     async def probe(self, handshake_pid: int, deadline: float) -> None:
         rows = await self.rows(_PROBE, deadline)
-        self._pooled = any(int(pid) != handshake_pid for *_, pid in rows)
-        self._preset = frozenset(
-            _TIMEOUT_SETTINGS[name]
-            for name, value, source, _ in rows
-            if value != "0" or source in _SET_ON_PURPOSE
+        self.preset = tuple(
+            (name, int(value))
+            for name, value, source, *_ in rows
+            if name != _READ_ONLY and (value != "0" or source in _SET_ON_PURPOSE)
         )
+        if not _is_read_only(rows):
+            _primaries.add(self._server)
+        if int(rows[0][3]) != handshake_pid:  # a pooler makes up the handshake's
+            tracked = await self.rows(TRACKED_SETTINGS, deadline)
+            self.pooler = Pooler(
+                _RESET.split(";")[:-1], [(name, bytes.fromhex(value).decode()) for name, value in tracked]
+            )
+            self.follow(self.pooler)
 
     async def ping(self, deadline: float) -> None:
         await self.script("SELECT", deadline)
 
     async def finds(self, address: Address, deadline: float) -> bool:
-        if self._pooled or address.database is None:  # a pooler has its own names for databases
+        if self.pooler or address.database is None:  # a pooler has its own names for databases
             return True
         sql = f"SELECT FROM pg_catalog.pg_database WHERE datname = {literal(address.database)}"
         if address.login.user:
@@ -107,26 +176,60 @@ class PostgresLink(SocketLink):
             return True
 
     async def bind(self, binding: Binding, timeouts: Timeouts, deadline: float, *, reset: bool) -> None:
-        sql = _set_timeouts(timeouts, self._preset)
-        if reset:
+        if self.pooler is not None:
+            self.pooler.timeouts = timeouts_to_set(timeouts, self.preset)
             self.forget_session()
-            sql = _RESET + sql
-        await self._bind(sql, binding, deadline)
+            await self.bind_only(binding, deadline)
+        elif reset:
+            try:
+                await self._bind(_RESET + _set_timeouts(timeouts, self.preset), binding, deadline)
+            finally:
+                self.forget_session()  # last, because notifications arrive until the reset has run
+            if self._refused_write:
+                await self._check_demotion(deadline)
+        else:
+            await self._bind(_set_timeouts(timeouts, self.preset), binding, deadline)
 
     async def bind_only(self, binding: Binding, deadline: float) -> None:
-        await self._bind("", binding, deadline)
+        if self.pooler is None:
+            await self._bind("", binding, deadline)
+            return
+        self.pooler.bind(binding)
+        if binding != UNBOUND:  # nothing stays, but a tenant that does not exist is found out now
+            await self._try_binding(";".join((*self.pooler.statements, _check(binding))), binding, deadline)
+
+    async def roll_back_transaction(self, deadline: float) -> None:
+        await self.script(";".join(self.pooler.end("ROLLBACK")) if self.pooler else "ROLLBACK", deadline)
 
     def note_error(self, error: BaseException) -> None:
         """See every error of a borrower's statement."""
         if not isinstance(error, Exception):
             self.fault = Fault.INTERRUPTED
-        elif self.sqlstate_of(error) and _STALE_CACHE.search(str(error)):
+        elif (sqlstate := self.sqlstate_of(error)) == _READ_ONLY_ERROR:
+            # It may be the borrower's own doing. The server is asked once the reset has undone that.
+            self._refused_write = self.dirty = True
+        elif sqlstate and _STALE_CACHE.search(str(error)):
             self.fault = self.fault or Fault.WORN
 
+    def _reports_read_only(self) -> bool:
+        return "on" in (self.reported("in_hot_standby"), self.reported(_READ_ONLY))
+
+    async def _check_demotion(self, deadline: float) -> None:
+        self._refused_write = False
+        expected = self._wants_writes
+        if expected is None:
+            expected = self._server in _primaries
+        if expected and _is_read_only(await self.rows(_PROBE, deadline)):
+            self.fault = Fault.STALE_SERVER
+
     async def _bind(self, prelude: str, binding: Binding, deadline: float) -> None:
-        sql = prelude + _set_binding(binding)
-        if not sql:
-            return
+        if sql := prelude + _set_binding(binding):
+            await self._try_binding(sql, binding, deadline)
+        if binding.schemas:
+            self._schemas_served.add(binding.schemas[0])
+            self.tied |= len(self._schemas_served) >= _MOST_SCHEMAS
+
+    async def _try_binding(self, sql: str, binding: Binding, deadline: float) -> None:
         try:
             found = await self.script(sql, deadline)
         except UnicodeError as error:
@@ -138,21 +241,32 @@ class PostgresLink(SocketLink):
             if sqlstate == "22023" and f'"{binding.role}"' in str(error) and "parameter" not in str(error):
                 raise MissingBinding from error
             raise BindingRefused from error
-        if binding.schemas:
-            if not found:
-                raise MissingBinding
-            self._schemas_served.add(binding.schemas[0])
-            self.tied |= len(self._schemas_served) >= _MOST_SCHEMAS
+        if binding.schemas and not found:
+            raise MissingBinding
+
+
+def _is_read_only(probed: Sequence[Sequence[str]]) -> bool:
+    """Whether the whole server is, rather than one role, database or session."""
+    return any(
+        recovering == "true"
+        or (name == _READ_ONLY and value == "on" and source not in (*_SET_FOR_THE_LOGIN, "session"))
+        for name, value, source, _, recovering in probed
+    )
 
 
 @lru_cache(maxsize=64)
-def _set_timeouts(timeouts: Timeouts, preset: frozenset[str]) -> str:
-    statements = []
-    for setting, field in _TIMEOUT_SETTINGS.items():
-        seconds = getattr(timeouts, field)
-        if field in timeouts.chosen or field not in preset:
-            statements.append(f"SET {setting}={max(1, round(seconds * 1000)) if seconds else 0};")
-    return "".join(statements)
+def timeouts_to_set(timeouts: Timeouts, preset: tuple[tuple[str, int], ...]) -> tuple[tuple[str, int], ...]:
+    """In milliseconds. A default gives way to what is preset."""
+    return tuple(
+        (setting, max(1, round(seconds * 1000)) if (seconds := getattr(timeouts, field)) else 0)
+        for setting, field in _TIMEOUT_SETTINGS.items()
+        if field in timeouts.chosen or setting not in dict(preset)
+    )
+
+
+@lru_cache(maxsize=64)
+def _set_timeouts(timeouts: Timeouts, preset: tuple[tuple[str, int], ...]) -> str:
+    return "".join(f"SET {setting}={value};" for setting, value in timeouts_to_set(timeouts, preset))
 
 
 @lru_cache(maxsize=2048)
@@ -162,6 +276,11 @@ def _set_binding(binding: Binding) -> str:
         statements.append(f"SET ROLE {identifier(binding.role)};")
     if binding.schemas:
         statements.append(f"SET search_path={','.join(map(identifier, binding.schemas))};")
-        # The server skips a schema that is missing or forbidden, without a word.
-        statements.append(f"SELECT WHERE pg_catalog.current_schema()={literal(binding.schemas[0])}")
-    return "".join(statements)
+    return "".join(statements) + _check(binding)
+
+
+def _check(binding: Binding) -> str:
+    """A query with a row if the schema is in force. The server skips a missing or forbidden one silently."""
+    return (
+        f"SELECT WHERE pg_catalog.current_schema()={literal(binding.schemas[0])}" if binding.schemas else ""
+    )

@@ -18,7 +18,9 @@ from psycopg.adapt import AdaptersMap
 
 from forebay._core import Failure
 from forebay._drivers.link import Fault, Fetch, Io, released
+from forebay._drivers.pooler import Pooler
 from forebay._drivers.postgres import PostgresLink, dsn_of, failure_in
+from forebay._drivers.psycopg_pooler import PooledHandle, named_like
 from forebay._errors import Error
 from forebay._sql import POSTGRESQL
 from forebay._tenancy.urls import Address
@@ -74,9 +76,15 @@ def _watched(cursor_type: Any) -> Any:
             self._conn._link  # noqa: B018 - raises once released
             return cursor_type._check_result_for_fetch(self)
 
-    Watched.__name__, Watched.__qualname__ = cursor_type.__name__, cursor_type.__qualname__
-    Watched.__module__ = cursor_type.__module__
-    return Watched
+    if hasattr(cursor_type, "_iter_rows"):  # a server cursor reads ahead
+        name = "__anext__" if hasattr(cursor_type, "__anext__") else "__next__"
+
+        def next_row(self: Any) -> Any:
+            self._conn._link  # noqa: B018 - raises once released
+            return getattr(cursor_type, name)(self)
+
+        setattr(Watched, name, next_row)
+    return named_like(cursor_type, Watched)
 
 
 class _Handle:
@@ -144,10 +152,19 @@ class _AsyncHandle(_Handle, psycopg.AsyncConnection[Any]):  # type: ignore[misc,
             link.leave()
 
 
+class _SyncPooledHandle(PooledHandle, _SyncHandle):  # type: ignore[misc]
+    pass
+
+
+class _AsyncPooledHandle(PooledHandle, _AsyncHandle):  # type: ignore[misc]
+    pass
+
+
 class _PsycopgLink(PostgresLink):
     _connection_type: ClassVar[Any]
     _transaction_type: ClassVar[Any]
-    _handle_type: ClassVar[Any]
+    _handle_type: Any
+    _pooled_handle_type: ClassVar[Any]
     _released_type: ClassVar[Any]
     _wait_for_query: ClassVar[Any]
     _wait_for_cancel: ClassVar[Any]
@@ -171,15 +188,8 @@ class _PsycopgLink(PostgresLink):
         return call
 
     @classmethod
-    async def open(
-        cls,
-        io: Io,
-        address: Address,
-        password: str | None,
-        options: Mapping[str, Any],
-        deadline: float,
-        *,
-        create: bool,
+    async def connect(
+        cls, io: Io, address: Address, password: str | None, options: Mapping[str, Any], deadline: float
     ) -> Self:
         login = address.login
         given = {**dict(login.query), **options}
@@ -194,15 +204,20 @@ class _PsycopgLink(PostgresLink):
     async def greet(self, deadline: float) -> None:
         await self.probe(self._pgconn.backend_pid, deadline)
 
+    def reported(self, name: str) -> str | None:
+        return self.raw.info.parameter_status(name)  # type: ignore[no-any-return]
+
+    def follow(self, pooler: Pooler) -> None:
+        self._handle_type = self._pooled_handle_type
+
     @classmethod
     def failure_of(cls, error: Exception) -> Failure:
         if isinstance(error, errors.ConnectionTimeout):
             return Failure.SILENT
         if not isinstance(error, psycopg.OperationalError):
             return Failure.REFUSED
-        answered = (
-            error.pgconn is not None and error.pgconn.used_password
-        )  # in a language that we cannot read
+        # The server may have answered in a language that we cannot read.
+        answered = error.pgconn is not None and error.pgconn.used_password
         return failure_in(str(error)) or (Failure.REFUSED if answered else Failure.SERVER_DOWN)
 
     def hang_up(self) -> None:
@@ -320,7 +335,7 @@ class _PsycopgLink(PostgresLink):
         if not self.raw.closed and self._is_mid_statement():
             self.fault = Fault.INTERRUPTED
         elif self._pgconn.transaction_status != _IDLE:
-            await self.script("ROLLBACK", deadline)
+            await self.roll_back_transaction(deadline)
 
     def is_rollback_request(self, error: BaseException) -> bool:
         return isinstance(error, psycopg.Rollback) and self._transaction is not None
@@ -343,13 +358,13 @@ class _PsycopgLink(PostgresLink):
 
 class PsycopgLink(_PsycopgLink):
     _connection_type, _transaction_type = psycopg.Connection, psycopg.Transaction
-    _handle_type, _released_type = _SyncHandle, _Released
+    _handle_type, _pooled_handle_type, _released_type = _SyncHandle, _SyncPooledHandle, _Released
     _wait_for_query, _wait_for_cancel = waiting.wait, waiting.wait_conn
 
 
 class AsyncPsycopgLink(_PsycopgLink):
     _connection_type, _transaction_type = psycopg.AsyncConnection, psycopg.AsyncTransaction
-    _handle_type, _released_type = _AsyncHandle, _AsyncReleased
+    _handle_type, _pooled_handle_type, _released_type = _AsyncHandle, _AsyncPooledHandle, _AsyncReleased
     _wait_for_query, _wait_for_cancel = waiting.wait_async, waiting.wait_conn_async
 
     @staticmethod
