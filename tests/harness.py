@@ -26,6 +26,16 @@ async def until(condition, timeout=10):
     return result
 
 
+async def release(leases):
+    for lease in leases:
+        await lease.release()
+
+
+def logged(caplog, text):
+    """The pool's log lines that hold `text`."""
+    return [r.getMessage() for r in caplog.records if r.name == "forebay" and text in r.getMessage()]
+
+
 class Runner:
     """Calls a function where its kind of pool expects it: on one thread, or on the loop."""
 
@@ -117,9 +127,24 @@ class Subject:
     async def waiting(self, count):
         await until(lambda: self.stats().waiting == count)
 
+    async def at_rest(self):
+        """Wait until no slot is lent, opening or closing, and nobody waits."""
+        await until(lambda: not ((s := self.stats()).in_use or s.opening or s.closing or s.waiting))
+
+    async def fill(self, tenants, **kwargs):
+        """Hold a lease for each of `tenants` at once."""
+        return [await self.connection(tenant, **kwargs) for tenant in tenants]
+
+    async def assert_whole(self, tenants):
+        """No slot has been lost: a lease for each of `tenants` can be held at once, and works."""
+        await self.at_rest()
+        leases = await self.fill(tenants)
+        assert [await lease.value("SELECT name FROM owner") for lease in leases] == list(tenants)
+        await release(leases)
+
 
 class Backend:
-    """A database for each of `TENANTS`, each with `owner(name)`, holding its name, and an empty `item(id)`."""
+    """A database for each of `TENANTS`, with `owner(name)`, holding its name, and an empty `item(id)`."""
 
     placeholder = "%s"
     server = None
@@ -132,6 +157,10 @@ class Backend:
         subject = Subject(self.driver, self.asynchronous, source or self.url("{tenant}"), **arguments)
         self.subjects.append(subject)
         return subject
+
+    def has_item(self, item, tenant="a"):
+        """Whether the row has been committed."""
+        return bool(self.admin(tenant, f"SELECT id FROM item WHERE id = {item}"))
 
     async def close(self):
         for subject in self.subjects:

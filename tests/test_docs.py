@@ -39,7 +39,10 @@ PAGES = [
 ]
 TENANTS = ("acme", "globex")
 DATABASES = [f"tenant_{tenant}" for tenant in TENANTS]
-ORDERS = "CREATE TABLE orders (id integer PRIMARY KEY, total integer); INSERT INTO orders VALUES (1, 100), (2, 250);"
+ORDERS = (
+    "CREATE TABLE orders (id integer PRIMARY KEY, total integer);"
+    "INSERT INTO orders VALUES (1, 100), (2, 250);"
+)
 SHARED = f"""
     {ORDERS}
     CREATE TABLE tenants (name text PRIMARY KEY, url text);

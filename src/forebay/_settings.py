@@ -16,6 +16,7 @@ _SERVICE_LINK = re.compile(r"FOREBAY_(\w+_)?(SERVICE_HOST|SERVICE_PORT\w*|PORT|P
 _BACKGROUND_FACTOR = 10
 _LONGEST = 2_000_000  # seconds; servers keep timeouts as 32-bit milliseconds
 _LARGEST = 1_000_000
+_LIVE_TENANTS_TABULATED = 1024  # tenants that wait are live too, so there can be more than the budget
 
 _PROFILES: dict[str, dict[str, float]] = {
     "api": {},
@@ -186,7 +187,7 @@ class Settings:
         if not callable(rule):
             return (rule or math.inf,)
         caps = []
-        for live in range(1, self.max_connections + 1):
+        for live in range(1, max(self.max_connections, _LIVE_TENANTS_TABULATED) + 1):
             try:
                 caps.append(max(1, int(rule(live))))
             except Exception as error:
@@ -234,6 +235,12 @@ def resolve(
     settings = Settings(**values, sources=sources)
     _check_together(settings)
     return settings
+
+
+def given_lanes(arguments: Mapping[str, object], environment: Mapping[str, str]) -> dict[str, int]:
+    """The lanes that the user named, without the default one, whose cap follows the budget."""
+    text = environment.get(f"{_PREFIX}LANES", "").strip()
+    return _lanes(arguments.get("lanes", _from_text(text) if text else {}))
 
 
 def refuse_unknown(given: Iterable[str], known: Iterable[str], kind: str) -> None:

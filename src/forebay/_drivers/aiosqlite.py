@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import sqlite3
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 import aiosqlite
@@ -37,6 +39,16 @@ class _Handle(aiosqlite.Connection):
         self._connection._link.fault = Fault.WORN
 
 
+def _run_once(box: list[tuple[Callable[[], Any], asyncio.Future[Any]]]) -> None:
+    function, outcome = box.pop()
+    try:
+        settle = partial(outcome.set_result, function())
+    except BaseException as error:
+        settle = partial(outcome.set_exception, error)
+    with suppress(RuntimeError):  # its loop has closed
+        outcome.get_loop().call_soon_threadsafe(lambda: outcome.done() or settle())
+
+
 class AiosqliteLink(SqliteLink):
     def __init__(self, io: Io, worker: aiosqlite.Connection, options: Mapping[str, Any]) -> None:
         super().__init__(io, worker._conn, options)
@@ -65,7 +77,7 @@ class AiosqliteLink(SqliteLink):
             self.enter()  # raises
         self._queued += 1
         try:
-            return await self._worker._execute(function, *args)  # type: ignore[no-untyped-call]
+            return await self._on_thread(partial(function, *args))
         except asyncio.CancelledError:
             self.fault = Fault.INTERRUPTED  # the thread goes on with it
             raise
@@ -79,9 +91,22 @@ class AiosqliteLink(SqliteLink):
                 self.raw.interrupt()
             except sqlite3.ProgrammingError:  # the borrower closed it at this very moment
                 pass
-        self._worker._tx.put_nowait((None, self._stop_reading))
-        if stopped := self._worker.stop():
-            await stopped
+        if self._worker._running:
+            await self._on_thread(self._stop_thread)
+
+    def _stop_thread(self) -> None:
+        try:
+            self.shut()
+        finally:
+            self._worker.stop()
+
+    async def _on_thread(self, function: Callable[[], Any]) -> Any:
+        """aiosqlite's own way keeps the last call and its result, and through them an abandoned handle."""
+        if not self._worker._running:
+            raise sqlite3.ProgrammingError("Cannot operate on a closed database.")
+        outcome = asyncio.get_running_loop().create_future()
+        self._worker._tx.put_nowait((None, partial(_run_once, [(function, outcome)])))
+        return await outcome
 
     def disown(self) -> None:
         super().disown()

@@ -1,17 +1,13 @@
-"""SQLite, through the standard library.
-
-A handle is a `sqlite3.Connection` that was never opened, whose every method goes to the real one.
-SQLite has no server to enforce timeouts, so the link does.
-"""
+"""SQLite, through the standard library. It has no server to enforce timeouts, so the link does."""
 
 from __future__ import annotations
 
 import ctypes
-import re
 import sqlite3
-from collections.abc import Callable, Mapping
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
+from threading import Lock
 from time import monotonic
 from typing import Any, Self
 from urllib.parse import quote, urlencode
@@ -19,25 +15,15 @@ from weakref import WeakSet
 
 from forebay import _errors
 from forebay._core import Failure
-from forebay._drivers.link import CannotReset, Fetch, Io, Link, released
+from forebay._drivers.link import CannotReset, Fetch, Io, Link
+from forebay._drivers.sqlite_handle import Handle, Stream
 from forebay._settings import Timeouts
-from forebay._sql import SQLITE
 from forebay._tenancy.targets import Binding
 from forebay._tenancy.urls import Address
 
 _STEPS_BETWEEN_CHECKS = 20_000
 _FOREVER_MS = 2**31 - 1
-# No SQLite function leaves state, so of what the classifier does not know, only these words can.
-_STATEFUL = re.compile(r"pragma|attach|temp", re.IGNORECASE)
-_CONFIGURES = re.compile(r"create_|set|enable_|load_|deserialize")
-_ATTRIBUTES = (
-    "row_factory",
-    "text_factory",
-    "isolation_level",
-    "autocommit",
-    "in_transaction",
-    "total_changes",
-)
+_HAS_AUTOCOMMIT = hasattr(sqlite3.Connection, "autocommit")  # since Python 3.12
 
 
 class StatementTimeout(sqlite3.OperationalError, _errors.StatementTimeout):
@@ -51,135 +37,6 @@ class LockTimeout(sqlite3.OperationalError, _errors.LockTimeout):
 class IdleInTransactionTimeout(sqlite3.OperationalError, _errors.IdleInTransactionTimeout):
     def __init__(self, message: str = "the transaction was idle for too long, and was rolled back") -> None:
         super().__init__(message)
-
-
-class Handle(sqlite3.Connection):
-    __slots__ = ("_link", "_token")
-
-    _link: SqliteLink | None
-    _token: object
-
-    def __del__(self) -> None:
-        if self._link is not None:
-            self._link.on_abandoned(self._token)
-
-    def _live(self) -> SqliteLink:
-        if self._link is None:
-            raise released()
-        return self._link
-
-    def cursor(self, factory: Any = sqlite3.Cursor) -> Any:
-        cursor = self._live().raw.cursor(_watched(factory))
-        cursor._handle = self
-        return cursor
-
-    def execute(self, sql: str, parameters: Any = (), /) -> Any:
-        return self.cursor().execute(sql, parameters)
-
-    def executemany(self, sql: str, parameters: Any, /) -> Any:
-        return self.cursor().executemany(sql, parameters)
-
-    def executescript(self, script: str, /) -> Any:
-        return self.cursor().executescript(script)
-
-    def backup(self, target: sqlite3.Connection, **options: Any) -> None:
-        link = self._live()
-        link.call(link.raw.backup, target._live().raw if isinstance(target, Handle) else target, **options)
-
-    def blobopen(self, *args: Any, **kwargs: Any) -> Any:
-        link = self._live()
-        link.dirty = True  # closing the connection is the one way to close its blobs
-        return link.call(link.raw.blobopen, *args, **kwargs)
-
-    def iterdump(self, **options: Any) -> Any:
-        for line in self._live().raw.iterdump(**options):
-            yield line
-            self._live()
-
-    def interrupt(self) -> None:
-        self._live().raw.interrupt()
-
-    def close(self) -> None:
-        if self._link is not None:
-            self._link.dirty = self._link.closed = True
-            self._link.raw.close()
-
-    def __enter__(self) -> Self:
-        self._live()
-        return self
-
-    def __exit__(self, *details: Any) -> Any:
-        link = self._live()
-        return link.call(link.raw.__exit__, *details)
-
-
-def _forwarded_method(name: str) -> Any:
-    configures = _CONFIGURES.match(name) is not None
-
-    def method(self: Handle, *args: Any, **kwargs: Any) -> Any:
-        link = self._live()
-        link.dirty |= configures
-        return link.call(getattr(link.raw, name), *args, **kwargs)
-
-    return method
-
-
-def _forwarded_attribute(name: str) -> property:
-    def assign(self: Handle, value: object) -> None:
-        link = self._live()
-        link.changed.setdefault(name, getattr(link.raw, name))
-        setattr(link.raw, name, value)
-
-    return property(lambda self: getattr(self._live().raw, name), assign)
-
-
-for _name, _member in vars(sqlite3.Connection).items():
-    if _name in _ATTRIBUTES:
-        setattr(Handle, _name, _forwarded_attribute(_name))
-    elif _name[0].isupper():
-        setattr(Handle, _name, getattr(sqlite3, _name))
-    elif _name[0] != "_" and _name not in vars(Handle):
-        setattr(Handle, _name, _forwarded_method(_name))
-
-
-@cache
-def _watched(cursor_type: Any) -> Any:
-    """A subclass of the borrower's cursor type that is timed, is classified and dies with the lease."""
-
-    def statement(method: Any) -> Any:
-        def run(self: Any, sql: str, /, *args: Any) -> Any:
-            link = self._handle._live()
-            if SQLITE.leaves_state(sql) and _STATEFUL.search(sql):
-                link.dirty = True
-            link.call(method, self, sql, *args)
-            if self.description is not None:
-                link.reading.add(self)
-            return self
-
-        return run
-
-    def fetch(method: Any) -> Any:
-        return lambda self, *args, **kwargs: self._handle._live().call(method, self, *args, **kwargs)
-
-    def close(self: Any) -> None:
-        if self._handle._link is not None:
-            cursor_type.close(self)
-
-    members = {
-        **{
-            name: statement(getattr(cursor_type, name))
-            for name in ("execute", "executemany", "executescript")
-        },
-        **{
-            name: fetch(getattr(cursor_type, name))
-            for name in ("fetchone", "fetchmany", "fetchall", "__next__")
-        },
-        "connection": property(lambda self: self._handle),
-        "close": close,
-        "__slots__": ("_handle",),
-        "__module__": cursor_type.__module__,
-    }
-    return type(cursor_type.__name__, (cursor_type,), members)
 
 
 def _exists(path: str) -> bool:
@@ -218,15 +75,21 @@ class SqliteLink(Link):
 
     def __init__(self, io: Io, raw: sqlite3.Connection, options: Mapping[str, Any]) -> None:
         super().__init__(io)
-        self.raw = raw
+        self.raw: Any = raw
         self.closed = False
         self.changed: dict[str, object] = {}  # attributes that the borrower set, with their earlier values
         self.reading: WeakSet[sqlite3.Cursor] = WeakSet()  # cursors that may hold a read lock
+        self.streams: WeakSet[Stream] = WeakSet()
+        self._closes_when_free = False
+        self._closing = Lock()
         self._has_own_lock_timeout = "timeout" in options
         self._statement_timeout = 0.0
         self._started_at = 0.0
         self._timed_out = False
-        raw.set_progress_handler(self._is_overdue, _STEPS_BETWEEN_CHECKS)
+        self._interruption: BaseException | None = None
+        progress = self._progress()
+        next(progress)
+        raw.set_progress_handler(progress.__next__, _STEPS_BETWEEN_CHECKS)
 
     def call(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.enter()
@@ -234,6 +97,9 @@ class SqliteLink(Link):
         try:
             return method(*args, **kwargs)
         except sqlite3.OperationalError as error:
+            if (interruption := self._interruption) is not None:
+                self._interruption = None
+                raise interruption from None
             code = getattr(error, "sqlite_errorcode", None)
             if code == sqlite3.SQLITE_INTERRUPT and self._timed_out:
                 self._timed_out = False
@@ -244,11 +110,23 @@ class SqliteLink(Link):
         finally:
             self._started_at = 0.0
             self.leave()
+            if self._closes_when_free and not self.running:
+                self._close()
+
+    def _progress(self) -> Iterator[bool]:
+        """A generator, so that a signal handler runs inside this `try`. sqlite3 would drop its exception."""
+        while True:
+            try:
+                yield self._interruption is not None or self._is_overdue()
+            except GeneratorExit:
+                raise
+            except BaseException as error:
+                self._interruption = error
 
     def _is_overdue(self) -> bool:
         limit = self._statement_timeout
         self._timed_out = bool(limit and self._started_at) and monotonic() - self._started_at > limit
-        return self._timed_out or self.revoked is not None
+        return self._timed_out or self.closed or self.revoked is not None
 
     async def offload(self, function: Callable[..., Any], *args: Any) -> Any:
         """Run something that may block on the file."""
@@ -276,16 +154,28 @@ class SqliteLink(Link):
     async def close(self) -> None:
         if self.closed:
             return
-        if self.running:  # a revoked lease is still inside; the connection closes when it lets go
+        self._closes_when_free = True
+        if not self.running:
+            self._close()
+            return
+        # A revoked lease is still inside. Any other call would wait for SQLite's mutex while holding the
+        # GIL, which the progress handler needs before that mutex is let go.
+        with suppress(sqlite3.ProgrammingError):  # it has just left
             self.raw.interrupt()
-            self.raw.set_progress_handler(None, 0)
-        else:
-            self.closed = True
-            await self.offload(self._close)
 
     def _close(self) -> None:
-        self._stop_reading()
-        self.raw.close()
+        with self._closing:
+            if not self.closed:
+                self.closed = True
+                self.shut()
+
+    def shut(self) -> None:
+        """A connection with a statement left over only closes with that statement, and keeps its locks."""
+        try:
+            with suppress(sqlite3.Error):  # it is closed already, or closing will have to do
+                self._end("ROLLBACK")
+        finally:
+            self.raw.close()
 
     def disown(self) -> None:
         # Closing it here, even at exit, would checkpoint or unlink files that the parent is using.
@@ -302,8 +192,13 @@ class SqliteLink(Link):
             self.raw.execute(f"PRAGMA busy_timeout={round(timeouts.lock * 1000) or _FOREVER_MS}").close()
 
     async def run_hook(self, hook: Callable[[Any], object], *, first: bool) -> bool:
+        before = self._busy_timeout()
         await super().run_hook(hook, first=first)
+        self._has_own_lock_timeout |= self._busy_timeout() != before
         return False  # nothing undoes it
+
+    def _busy_timeout(self) -> object:
+        return sqlite3.Cursor(self.raw).execute("PRAGMA busy_timeout").fetchall()
 
     def keep_configuration(self, handle: Any) -> None:
         self.changed.clear()
@@ -316,6 +211,11 @@ class SqliteLink(Link):
                 self.revoked = None
 
     def lend(self, token: object) -> Any:
+        if _HAS_AUTOCOMMIT and self.raw.autocommit is False:
+            # In this mode the driver relies on a transaction being open, and the last lease's has ended.
+            if not self.raw.in_transaction:
+                self.raw.execute("BEGIN")
+            self.quiet_since = monotonic()
         handle = Handle.__new__(Handle)
         handle._link, handle._token = self, token
         return handle
@@ -326,7 +226,7 @@ class SqliteLink(Link):
         handle._link = None
         if self.closed or self.running:
             return
-        if self.reading:
+        if self.reading or self.streams:
             self._stop_reading()
         if self.changed and not self.raw.in_transaction:
             self._restore()
@@ -359,6 +259,8 @@ class SqliteLink(Link):
 
     def _run(self, handle: Handle, sql: Any, params: Any, fetch: Fetch) -> Any:
         cursor = handle.execute(sql, () if params is None else params)
+        if fetch == "count" and cursor.rowcount >= 0:
+            cursor.fetchall()  # the rows of RETURNING are counted as they are read
         result = (
             cursor.rowcount
             if fetch == "count"
@@ -380,6 +282,9 @@ class SqliteLink(Link):
         for cursor in list(self.reading):
             sqlite3.Cursor.close(cursor)
         self.reading.clear()
+        for stream in list(self.streams):
+            stream.raw.close()
+        self.streams.clear()
 
     def _restore(self) -> None:
         # Only outside a transaction: setting `isolation_level` or `autocommit` can commit.

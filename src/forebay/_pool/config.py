@@ -10,7 +10,7 @@ from forebay._core import Limits
 from forebay._drivers import adapter
 from forebay._errors import ConfigError
 from forebay._observe.log import logger
-from forebay._settings import SizeArguments, refuse_unknown, resolve
+from forebay._settings import SizeArguments, given_lanes, refuse_unknown, resolve
 from forebay._tenancy.routes import Source
 from forebay._tenancy.urls import Address
 
@@ -57,8 +57,7 @@ class Config:
         refuse_unknown(changes, SizeArguments.__annotations__, "limit")
         arguments = {**self._arguments, **changes}
         if isinstance(lanes := changes.get("lanes"), Mapping):  # a lane that is not named keeps its cap
-            kept = self.settings.lanes if self.settings.sources["lanes"] != "default" else {}
-            arguments["lanes"] = {**kept, **lanes}
+            arguments["lanes"] = {**given_lanes(self._arguments, self._environment), **lanes}
         self._apply(arguments)
         logger.info("pool resized: %s", self.settings)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from asyncio import CancelledError
 from collections import OrderedDict
 from dataclasses import dataclass
 from time import monotonic
@@ -29,7 +30,7 @@ class _Flight:
     deadline: float = 0.0
     done: bool = False  # with neither a route nor an error, it was abandoned and the waiters ask again
     route: TenantRoute | None = None
-    error: Exception | None = None
+    error: BaseException | None = None
 
 
 class Lookups:
@@ -125,7 +126,7 @@ class Lookups:
                 raise unknown(flight.name)
             route = source.accept(flight.name, answer)
             engine.config.check_driver(route.endpoint)
-        except Exception as failure:
+        except (Exception, CancelledError) as failure:  # the function may await something that is cancelled
             route, error = None, failure
         finally:
             engine.apply(self._land, flight, route, error)
@@ -136,7 +137,7 @@ class Lookups:
         scheduler: Scheduler,
         flight: _Flight,
         route: TenantRoute | None,
-        error: Exception | None,
+        error: BaseException | None,
         now: float,
     ) -> None:
         self._running.pop(flight, None)
@@ -148,6 +149,8 @@ class Lookups:
                 scheduler.expel(flight.name, now)
             flight.route = routes.known[flight.name]
         elif isinstance(error, UnknownTenant):
+            if flight.name in routes.known:
+                scheduler.expel(flight.name, now)
             routes.note_missing(flight.name, now)
         flight.error = error
         self.abandon(flight.name)

@@ -10,7 +10,7 @@ TenantId = str | int | UUID
 
 LONGEST_NAME = 63  # bytes; PostgreSQL cuts names there, which would merge two tenants
 # What could restructure a path or URL that a lookup function builds around the name.
-_STRUCTURAL = re.compile(r"[/\\?#%]|^[.\s]|[.\s]$")
+_STRUCTURAL = re.compile(r"[/\\?#%{}]|^[.\s]|[.\s]$")
 
 current: ContextVar[str | None] = ContextVar("forebay.tenant", default=None)
 
@@ -32,7 +32,7 @@ def check_name(name: str) -> None:
         raise UnknownTenant(f"a tenant's name has at most {LONGEST_NAME} bytes")
     if not name.isprintable() or _STRUCTURAL.search(name):
         raise UnknownTenant(
-            "a tenant's name cannot hold control characters or any of / \\ ? # %, "
+            "a tenant's name cannot hold control characters or any of / \\ ? # % { }, "
             "nor begin or end with a dot or a space"
         )
 

@@ -7,6 +7,7 @@ from forebay._errors import ConfigError
 from forebay._settings import Settings
 from forebay._tenancy.context import LONGEST_NAME, check_name, unknown
 from forebay._tenancy.targets import UNBOUND, Target, Template, TenantRoute, binding_of
+from forebay._tenancy.urls import PLACEHOLDER
 
 Lookup = Callable[[str], Target | str | Awaitable[Target | str | None] | None]
 
@@ -24,6 +25,7 @@ class Source:
         self.template = None if callable(source) else Template(self._complete(source))
         self.has_tenants = self.template is None or self.template.has_tenants
         self.only_route = self.template.route("") if self.template and not self.has_tenants else None
+        self._names_database = bool(self.template and PLACEHOLDER in (self.template.address.database or ""))
         self.central_route = None
         if central is not None:
             shared = Template(central if isinstance(central, Target) else self._central_target(central))
@@ -34,16 +36,7 @@ class Source:
     def fill(self, name: str) -> TenantRoute:
         assert self.template is not None
         route, central = self.template.route(name), self.central_route
-        if (
-            central
-            and (route.server, route.endpoint.database, route.binding)
-            == (
-                central.server,
-                central.endpoint.database,
-                central.binding,
-            )
-            and route.endpoint.database != self.template.address.database
-        ):
+        if central and _place(route) == _place(central) and self._names_database:
             raise unknown(name)
         return route
 
@@ -79,6 +72,12 @@ class Source:
         tenants = self.template.address.login if self.template else own
         same_login = (own.server, own.user) == (tenants.server, tenants.user)
         return Target(url, password=self._defaults.password if same_login and not own.password else None)
+
+
+def _place(route: TenantRoute) -> object:
+    """Where a route's data is. A MySQL server may ignore the case of a database's name."""
+    binding = route.binding
+    return route.server, route.endpoint.database, binding._replace(database=(binding.database or "").lower())
 
 
 class Routes:
