@@ -13,6 +13,7 @@ from forebay import _errors
 from forebay._drivers.link import Io
 from forebay._drivers.mysql import MysqlLink
 from forebay._drivers.mysql_handle import READ, Handle, forward_members, watched
+from forebay._drivers.sockets import close_if_stranded
 
 _Connection: Any = connection.Connection
 # Compiled cursors read these fields of a handle directly, past any property.
@@ -197,6 +198,7 @@ class AsyncmyLink(MysqlLink):
             raw._last_text_meta = None
 
     def hang_up(self) -> None:
+        close_if_stranded(self._transport)
         try:
             self._transport.abort()
         finally:
