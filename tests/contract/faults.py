@@ -1,12 +1,11 @@
 """What the tests of faults have in common."""
 
 import asyncio
-import contextlib
 
 import pytest
 
 import testbed
-from tests.harness import TENANTS, until
+from tests.harness import TENANTS, release, until
 
 
 @pytest.fixture
@@ -17,10 +16,9 @@ def relay(server_backend):
 
 async def borrow_whole_budget(pool, tenants=TENANTS):
     """Fails if a slot has been lost, or if a connection has been left unfit for use."""
-    async with contextlib.AsyncExitStack() as held:
-        for tenant in tenants[: pool.stats().max_connections]:
-            lease = await held.enter_async_context(pool.connection(tenant))
-            assert await lease.value("SELECT name FROM owner") == tenant
+    leases = await pool.fill(tenants := tenants[: pool.stats().max_connections])
+    assert [await lease.value("SELECT name FROM owner") for lease in leases] == list(tenants)
+    await release(leases)
     await until(lambda: pool.stats().in_use == pool.stats().waiting == 0)
 
 

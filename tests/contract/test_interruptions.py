@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -73,7 +74,8 @@ class Tripwire:
             visited.add(place)
             return at_line
 
-        return at_line if frame.f_code.co_name != "__del__" else None
+        # The collector runs these two whenever it likes, and Python discards what they raise.
+        return None if frame.f_code.co_name in ("__del__", "_progress") else at_line
 
 
 async def exercise(pool, wire, item):
@@ -108,7 +110,7 @@ async def exercise(pool, wire, item):
 
 
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
-async def test_an_exception_at_any_line_loses_no_slot(backend, fresh_id):
+async def test_an_exception_at_any_line_loses_no_slot(backend, fresh_id, request):
     def interrupt():
         raise Interrupt
 
@@ -116,6 +118,10 @@ async def test_an_exception_at_any_line_loses_no_slot(backend, fresh_id):
     wire = Tripwire(SOURCE if backend.server is None else f"{SOURCE}/_drivers", interrupt)
     pool = backend.pool(max_connections=1, acquire_timeout=2, hold_warning=0.04)
     await pool.owner("a")
+    reports = []
+    loop = asyncio.get_running_loop()
+    request.addfinalizer(partial(loop.set_exception_handler, loop.get_exception_handler()))
+    loop.set_exception_handler(lambda _, report: reports.append(report["message"]))
     while True:
         wire.place = None
         try:
@@ -130,7 +136,9 @@ async def test_an_exception_at_any_line_loses_no_slot(backend, fresh_id):
             raise
         if wire.place is None:
             break
+    gc.collect()
     assert len(wire.struck) > 20
+    assert set(reports) <= {"Future exception was never retrieved"}  # struck just before its await
     assert not backend.admin("c", f"SELECT id FROM item WHERE id = {fresh_id}")
 
 
@@ -168,6 +176,7 @@ async def test_ctrl_c_in_a_transaction_cancels_it_and_commits_nothing(thread_bac
     finally:
         timer.join()
         signal.signal(signal.SIGUSR1, earlier)
+    await pool.at_rest()
     await borrow_whole_budget(pool)
     assert not thread_backend.admin("a", f"SELECT id FROM item WHERE id = {fresh_id}")
     assert thread_backend.server is None or thread_backend.sockets() == 2

@@ -3,6 +3,7 @@
 # ruff: noqa: F811
 
 import asyncio
+import sys
 import threading
 import time
 
@@ -282,6 +283,18 @@ async def test_sockets_killed_during_a_suspension_are_replaced(server_backend, r
     monkeypatch.setattr(pooled, "time", lambda: time.time() + 3600)
     age(pool, 0.01)
     assert await pool.owner("a", timeout=1) == "a"
+
+
+async def test_days_pass_between_two_checkouts(backend, monkeypatch):
+    pool = backend.pool(max_connections=2)
+    await pool.owner("a")
+    for name, module in list(sys.modules.items()):
+        if name.startswith("forebay.") and hasattr(module, "monotonic"):
+            monkeypatch.setattr(module, "monotonic", lambda: time.monotonic() + 3 * 86_400)
+    assert await pool.owner("a") == "a"
+    assert pool.stats().connects == 2  # the first was past its lifetime
+    await borrow_whole_budget(pool)
+    await backend.close()
 
 
 async def test_upkeep_survives_its_own_failure(backend, monkeypatch, caplog):

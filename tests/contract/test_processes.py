@@ -31,9 +31,13 @@ def run(program, backend, *arguments, flags=()):
     return output, errors
 
 
-@pytest.mark.parametrize("hooks", ["hooks", "no-hooks"])
-async def test_a_forked_child_leaves_its_parents_connections_alone(backend, hooks, fresh_id):
-    _, errors = run("forking", backend, hooks, fresh_id)
+async def test_a_forked_child_leaves_its_parents_connections_alone(backend, fresh_id):
+    _, errors = run("forking", backend, "hooks", fresh_id)
+    assert "Traceback" not in errors
+
+
+async def test_a_fork_that_runs_no_hooks_is_noticed(thread_backend, fresh_id):
+    _, errors = run("forking", thread_backend, "no-hooks", fresh_id)
     assert "Traceback" not in errors
 
 

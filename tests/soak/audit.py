@@ -14,7 +14,7 @@ def create_tenants(server, homes):
             admin.execute(
                 "".join(
                     f"CREATE SCHEMA {tenant}; GRANT ALL ON SCHEMA {tenant} TO PUBLIC;"
-                    f"CREATE TABLE {tenant}.ledger AS SELECT '{tenant}'::varchar(8) tenant, NULL::char(16) id;"
+                    f"CREATE TABLE {tenant}.ledger AS SELECT '{tenant}'::text tenant, NULL::text id;"
                     f"GRANT ALL ON {tenant}.ledger TO PUBLIC;"
                     for tenant in tenants
                 )

@@ -90,6 +90,17 @@ def reopen_after_fork() -> None:
         _forking.pop()
 
 
+def freeze_inherited() -> list[object]:
+    """In a child. Returns cursors that must never be freed, since ending a statement can commit it."""
+    cursors: list[object] = []
+    for use in list(_uses.values()):
+        if use.pid != os.getpid() and (link := use.link) is not None and link.reading:
+            cursors += link.reading
+            link.dirty = True
+            link.reading.clear()
+    return cursors
+
+
 def _close_files_of(engine: Engine) -> list[Slot]:
     """Close the idle ones. Returns those that other threads will close soon."""
     if (

@@ -20,6 +20,7 @@ engines: WeakSet[Engine] = WeakSet()
 
 def disown_inherited() -> None:
     """Takes no lock: another thread may have held it at the fork, and does not exist here."""
+    _never_free(files.freeze_inherited())
     for engine in _all_engines():
         if engine.pid != os.getpid():
             engines.discard(engine)

@@ -148,6 +148,18 @@ def a_wal_write_outlives_the_parents_close(pool):
         assert conn.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
 
 
+def a_child_does_not_finish_its_parents_statement(pool):
+    lease = pool.connection("d")
+    conn = enter(lease)
+    conn.isolation_level = None
+    unfinished = conn.execute("INSERT INTO item VALUES (1), (2), (3) RETURNING id")
+    fork(lambda: leave(lease))
+    with contextlib.closing(sqlite3.connect(URL.removeprefix("sqlite:///").format(tenant="d"))) as other:
+        assert other.execute("SELECT id FROM item").fetchall() == []
+    assert len(unfinished.fetchall()) == 3
+    leave(lease)
+
+
 def a_fork_waits_for_other_threads_to_leave_their_files(pool):
     def read():
         while not done.is_set():
@@ -177,6 +189,7 @@ scenarios = [
 if IS_SQLITE:
     scenarios.append(a_wal_write_outlives_the_parents_close)
 if IS_SQLITE and HOOKS and not blocking.IS_ASYNC:
+    scenarios.append(a_child_does_not_finish_its_parents_statement)
     scenarios.append(a_fork_waits_for_other_threads_to_leave_their_files)
 for scenario in scenarios:
     subject = blocking.build(max_connections=3)

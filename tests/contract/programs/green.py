@@ -2,12 +2,14 @@
 
 import sys
 
+pool = None
 if sys.argv[3] == "late":
     import forebay
 
-    early = forebay.Pool(sys.argv[1], max_connections=2, max_per_tenant=2)
+    if "psycopg" not in sys.argv[1]:  # which chooses how to wait as it is imported
+        pool = forebay.Pool(sys.argv[1], max_connections=2, max_per_tenant=2)
 
-from gevent import monkey
+from gevent import monkey  # noqa: E402
 
 monkey.patch_all()
 
@@ -19,8 +21,8 @@ import gevent.event  # noqa: E402
 
 import forebay  # noqa: E402
 
-URL, _, WHEN, SLOW = sys.argv[1:]
-pool = early if WHEN == "late" else forebay.Pool(URL, max_connections=2, max_per_tenant=2)
+URL, _, _, SLOW = sys.argv[1:]
+pool = pool or forebay.Pool(URL, max_connections=2, max_per_tenant=2)
 
 
 def owner(tenant):
@@ -43,7 +45,7 @@ def until(condition):
 
 
 def assert_whole():
-    until(lambda: pool.stats().in_use == pool.stats().waiting == 0)
+    until(lambda: pool.stats().in_use == pool.stats().waiting == pool.stats().closing == 0)
     with pool.connection("a"), pool.connection("b"):
         pass
 
