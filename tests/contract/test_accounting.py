@@ -136,6 +136,7 @@ async def test_connects_and_evictions_are_logged_with_reasons_and_without_floodi
     connects, evictions = logged(caplog, "cold connect for"), logged(caplog, "to make room")
     assert re.fullmatch(r".* 'a' took [\d.]+ ms \(live tenants: 1, cap per tenant: 1\)", connects[0])
     assert (len(connects), len(evictions), len(logged(caplog, "pool settings"))) == (10, 10, 1)
+    await until(lambda: logged(caplog, "20 more cold connects"))
 
 
 def test_lines_that_were_left_out_are_counted(caplog):

@@ -95,7 +95,9 @@ async def test_failure_before_and_after_every_step(backend, monkeypatch, kind):
             if name in ("greet", "close"):
                 pool.pool.invalidate("a")  # or a driver whose tenants share sockets would not reconnect
             with contextlib.suppress(kind, KeyError, forebay.Unavailable, forebay.UnknownTenant):
-                async with pool.transaction("nobody" if name == "finds" else "b") as lease:
+                # A tenant whose connect has just failed is refused without another try.
+                tenant = {"finds": "nobody", "greet": "ef"[after]}.get(name, "b")
+                async with pool.transaction(tenant) as lease:
                     await lease.rows("SELECT name FROM owner")
                     if name == "rollback":
                         raise KeyError
@@ -161,6 +163,19 @@ async def test_a_connect_outlives_its_cancelled_caller(async_server_backend, rel
     relay.resume()
     await pool.assert_whole("a")
     assert (relay.peak, relay.total) == (1, 1)
+    await async_server_backend.close()
+
+
+@pytest.mark.parametrize("ended_by", [TimeoutError, forebay.ConnectTimeout])
+async def test_a_binding_that_stalls_gives_its_slot_back(async_server_backend, relay, ended_by):
+    pool = async_server_backend.pool(async_server_backend.url("{tenant}", relay.port), max_connections=2)
+    await pool.owner("a")
+    relay.hold("replies")
+    request = pool.owner("a", lane="background", timeout=5 if ended_by is TimeoutError else 0.02)
+    with pytest.raises(ended_by):
+        await asyncio.wait_for(request, 0.02 if ended_by is TimeoutError else 5)
+    relay.resume()
+    await pool.assert_whole("ab")
     await async_server_backend.close()
 
 

@@ -88,6 +88,20 @@ async def test_a_bare_template_does_not_reach_the_servers_own_databases(postgres
         await pool.connection(name)
 
 
+@pytest.mark.parametrize("layout", ["with settings", "from a lookup", "as a schema"])
+async def test_no_name_reaches_the_central_database(postgres_backend, layout):
+    template, central = postgres_backend.url("{tenant}"), postgres_backend.url("f")
+    if layout == "as a schema":
+        postgres_backend.admin("f", "CREATE SCHEMA IF NOT EXISTS f; GRANT ALL ON SCHEMA f TO PUBLIC")
+        pool = postgres_backend.pool(central, schema="{tenant}", central=forebay.Target(central, schema="f"))
+    elif layout == "with settings":
+        pool = postgres_backend.pool(template, settings={"app.x": "1"}, central=central)
+    else:
+        pool = postgres_backend.pool(lambda _: template, central=central)
+    with pytest.raises(forebay.UnknownTenant):
+        await pool.connection("f")
+
+
 async def test_a_flood_of_unknown_names_evicts_nobody(backend):
     pool = backend.pool(max_connections=2)
     await release(await pool.fill("ab"))

@@ -217,7 +217,7 @@ class SqliteLink(Link):
                 self.raw.execute("BEGIN")
             self.quiet_since = monotonic()
         handle = Handle.__new__(Handle)
-        handle._link, handle._token = self, token
+        handle._token, handle._link = token, self
         return handle
 
     def take_back(self, handle: Any) -> None:

@@ -33,8 +33,8 @@ class Handle(sqlite3.Connection):
     _token: object
 
     def __del__(self) -> None:
-        if self._link is not None:
-            self._link.on_abandoned(self._token)
+        if (link := getattr(self, "_link", None)) is not None:  # unset if `lend` was interrupted
+            link.on_abandoned(self._token)
 
     def __getattr__(self, name: str) -> Any:
         """What a subclass given as `factory` adds. We cannot see what that does, so it is the last lease."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from functools import partial
+from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -35,11 +36,12 @@ class Janitor:
             logger.exception("the pool's upkeep failed, and will be tried again")
             return monotonic() + _SHORTEST_INTERVAL * 10
         with engine.lock:
-            if engine.closed and not engine.scheduler.slots:
-                return None
-            abort_at = max(engine.abort_at, monotonic() + _SHORTEST_INTERVAL)
-            engine.alarm_at = min(engine.scheduler.wake_at, self._round_at, abort_at)
-            return engine.alarm_at
+            if not engine.closed or engine.scheduler.slots:
+                abort_at = max(engine.abort_at, monotonic() + _SHORTEST_INTERVAL)
+                engine.alarm_at = min(engine.scheduler.wake_at, self._round_at, abort_at)
+                return engine.alarm_at
+        engine.log.renew(inf)  # the count of the lines left out is still owed
+        return None
 
     def _do_what_is_due(self, now: float) -> None:
         engine = self._engine

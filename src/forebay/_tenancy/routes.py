@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
+from os.path import normpath
 
 from forebay._errors import ConfigError
 from forebay._settings import Settings
@@ -25,7 +26,6 @@ class Source:
         self.template = None if callable(source) else Template(self._complete(source))
         self.has_tenants = self.template is None or self.template.has_tenants
         self.only_route = self.template.route("") if self.template and not self.has_tenants else None
-        self._names_database = bool(self.template and PLACEHOLDER in (self.template.address.database or ""))
         self.central_route = None
         if central is not None:
             shared = Template(central if isinstance(central, Target) else self._central_target(central))
@@ -35,10 +35,7 @@ class Source:
 
     def fill(self, name: str) -> TenantRoute:
         assert self.template is not None
-        route, central = self.template.route(name), self.central_route
-        if central and _place(route) == _place(central) and self._names_database:
-            raise unknown(name)
-        return route
+        return self._route(self.template, name)
 
     def accept(self, name: str, answer: object) -> TenantRoute:
         """The route for what the lookup function returned."""
@@ -46,12 +43,24 @@ class Source:
             raise ConfigError(
                 f"a lookup must return forebay.Target, a URL or None, not {type(answer).__name__}"
             )
-        route = Template(self._complete(answer)).route(name)
+        route = self._route(Template(self._complete(answer)), name)
         database = route.endpoint.database or ""
         if route.endpoint.login.family == "postgresql" and len(database.encode()) > LONGEST_NAME:
             raise unknown(name)
         # A lookup may build a URL for any name at all.
         route.vouched = route.vouched and route.binding is not UNBOUND
+        return route
+
+    def _route(self, template: Template, name: str) -> TenantRoute:
+        """Fill a template, unless the name would steer it to the central database or schema."""
+        route, central = template.route(name), self.central_route
+        if central is None or _database(route) != _database(central):
+            return route
+        schemas = zip(template.binding.schemas, route.binding.schemas, strict=True)
+        if PLACEHOLDER in (template.address.database or "") or any(
+            PLACEHOLDER in pattern and schema in central.binding.schemas for pattern, schema in schemas
+        ):
+            raise unknown(name)
         return route
 
     def _complete(self, target: Target | str) -> Target:
@@ -74,10 +83,11 @@ class Source:
         return Target(url, password=self._defaults.password if same_login and not own.password else None)
 
 
-def _place(route: TenantRoute) -> object:
-    """Where a route's data is. A MySQL server may ignore the case of a database's name."""
-    binding = route.binding
-    return route.server, route.endpoint.database, binding._replace(database=(binding.database or "").lower())
+def _database(route: TenantRoute) -> tuple[object, str]:
+    if route.binding.database:  # a MySQL server may ignore the case of a database's name
+        return route.server, route.binding.database.lower()
+    name = route.endpoint.database or ""
+    return route.server, normpath(name) if route.endpoint.login.driver == "sqlite" else name
 
 
 class Routes:
