@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import cache, wraps
 from time import monotonic
+from traceback import walk_tb
+from types import SimpleNamespace
 from typing import Any, Self
 
 import asyncpg
@@ -18,6 +20,7 @@ from forebay._drivers.asyncpg_pooler import PooledProtocol
 from forebay._drivers.link import Fault, Fetch, Io, released
 from forebay._drivers.pooler import Pooler
 from forebay._drivers.postgres import PostgresLink, dsn_of, failure_in, timeouts_to_set
+from forebay._drivers.sockets import close_if_stranded
 from forebay._settings import Timeouts
 from forebay._sql import POSTGRESQL
 from forebay._tenancy.targets import Binding
@@ -30,15 +33,19 @@ _COPIES = {"copy_from_table", "copy_to_table", "copy_records_to_table"}
 _CODECS = {"set_type_codec", "set_builtin_type_codec", "reset_type_codec"}
 _CALLBACK_SETS = ("_log_listeners", "_termination_listeners", "_query_loggers")
 _PROTOCOL_IO = {"bind", "bind_execute", "bind_execute_many", "execute", "close_portal", "prepare", "query"}
+_SOME_TRANSACTION = SimpleNamespace(_managed=True)
 _STATELESS = {*_COPIES, *_CODECS, "_get_statement", "reload_schema_state", "close"}
 
 
 class _Handle(connection._ConnectionProxy):
-    __slots__ = ("__weakref__", "_link", "_raw", "_token")
+    __slots__ = ("__weakref__", "_link", "_outermost", "_raw", "_token", "_transaction")
 
     _link: AsyncpgLink | None
     _raw: Any
     _token: object
+    # Transactions refer to their handle, so the link cannot hold them without keeping that alive.
+    _outermost: Any
+    _transaction: Any
 
     def __del__(self) -> None:
         if self._link is not None:
@@ -119,11 +126,11 @@ class _Handle(connection._ConnectionProxy):
 
     @property
     def _top_xact(self) -> Any:
-        return self._live().raw._top_xact
+        return self._live().raw._top_xact and self._outermost
 
     @_top_xact.setter
     def _top_xact(self, transaction: Any) -> None:
-        self._live().raw._top_xact = transaction
+        self._live().raw._top_xact, self._outermost = transaction and _SOME_TRANSACTION, transaction
 
     @property
     def _protocol(self) -> _TimedProtocol:
@@ -195,7 +202,7 @@ class AsyncpgLink(PostgresLink):
         self._timeouts: Timeouts | None = None
         # asyncpg describes a statement without a Sync, so the server keeps its locks until something runs.
         self.unsynced = False
-        self._transaction: Any = None
+        self._began = False
         self._saved_callbacks: list[set[Any]] | None = None
 
     @classmethod
@@ -212,7 +219,7 @@ class AsyncpgLink(PostgresLink):
         return cls(io, await asyncpg.connect(dsn_of(address.login), **arguments))
 
     async def greet(self, deadline: float) -> None:
-        await self.probe(self.raw.get_server_pid(), deadline)
+        await self.probe(self.raw.get_server_pid(), str(self.raw._params.server_settings), deadline)
 
     def reported(self, name: str) -> str | None:
         return getattr(self.raw.get_settings(), name, None)
@@ -226,6 +233,9 @@ class AsyncpgLink(PostgresLink):
             return Failure.UNKNOWN
         if isinstance(error, asyncpg.TooManyConnectionsError):
             return failure_in(str(error)) or Failure.SERVER_FULL
+        frames = walk_tb(error.__traceback__)
+        if any(frame.f_code.co_name == "_parse_connect_arguments" for frame, _ in frames):
+            return Failure.REFUSED  # as for a certificate that cannot be read, which is an OSError too
         lost = asyncpg.ConnectionDoesNotExistError, asyncpg.OperatorInterventionError
         if isinstance(error, (OSError, asyncpg.TargetServerAttributeNotMatched, *lost)):
             return failure_in(str(error)) or Failure.SERVER_DOWN
@@ -235,6 +245,7 @@ class AsyncpgLink(PostgresLink):
         return not self.raw.is_closed() and super().looks_alive()
 
     def hang_up(self) -> None:
+        close_if_stranded(self.raw._transport)
         self.raw.terminate()
 
     def disown(self) -> None:
@@ -289,6 +300,11 @@ class AsyncpgLink(PostgresLink):
             self.fault = self.fault or Fault.WORN
         elif isinstance(error, asyncpg.InterfaceError | asyncpg.ConnectionDoesNotExistError):
             self.check_open()
+        elif isinstance(error, asyncpg.InternalClientError) and "cannot switch to state" in str(error):
+            # The server's last words came while asyncpg was idle, and the end of the stream has not yet.
+            self.raw.terminate()
+            self.check_open()
+            raise asyncpg.ConnectionDoesNotExistError("the server closed the connection") from error
 
     def check_open(self) -> None:
         """asyncpg drops the server's last words when it is idle, so work out what they were."""
@@ -322,7 +338,7 @@ class AsyncpgLink(PostgresLink):
     def take_back(self, handle: Any) -> None:
         if handle._link is None:
             return
-        handle._link = self._transaction = None
+        handle._link, self._began = None, False
         if self._saved_callbacks is not None:
             for name, callbacks in zip(_CALLBACK_SETS, self._saved_callbacks, strict=True):
                 setattr(self.raw, name, callbacks)
@@ -337,12 +353,13 @@ class AsyncpgLink(PostgresLink):
         return bool(self._protocol.is_in_transaction())
 
     async def begin(self, handle: Any) -> None:
-        self._transaction = handle.transaction()
-        await self._transaction.start()
+        handle._transaction, self._began = handle.transaction(), True
+        await handle._transaction.start()
 
     async def commit(self, handle: Any) -> None:
-        if self._transaction is not None:
-            await self._transaction.commit()
+        if self._began:
+            transaction, handle._transaction = handle._transaction, None
+            await transaction.commit()
         elif self.in_transaction():
             await handle.execute("COMMIT")
 

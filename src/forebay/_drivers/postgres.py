@@ -25,9 +25,15 @@ _TIMEOUT_SETTINGS = {
     "lock_timeout": "lock",
 }
 _READ_ONLY = "default_transaction_read_only"
-_PROBE = (
-    "SELECT name, setting, source, pg_catalog.pg_backend_pid()::text, pg_catalog.pg_is_in_recovery()::text "
-    "FROM pg_catalog.pg_show_all_settings() "
+# Every connect asks this. Where a setting came from, which costs far more to learn, is seldom needed.
+_GLANCE = (
+    "SELECT pg_catalog.pg_backend_pid(), pg_catalog.pg_is_in_recovery(), "
+    "EXISTS (SELECT FROM pg_catalog.pg_db_role_setting WHERE setconfig::text LIKE '%timeout=0%'), "
+    + ", ".join(f"pg_catalog.current_setting('{name}')" for name in (_READ_ONLY, *_TIMEOUT_SETTINGS))
+)
+_MILLISECONDS = {"": 1, "ms": 1, "s": 1000, "min": 60_000, "h": 3_600_000, "d": 86_400_000}
+_SOURCES = (
+    "SELECT name, setting, source, pg_catalog.pg_is_in_recovery() FROM pg_catalog.pg_show_all_settings() "
     f"WHERE name IN ({', '.join(map(literal, [*_TIMEOUT_SETTINGS, _READ_ONLY]))})"
 )
 _SET_FOR_THE_LOGIN = {"database", "user", "database user", "client"}
@@ -100,7 +106,7 @@ class PostgresLink(SocketLink):
         asked = asked or os.environ.get("PGTARGETSESSIONATTRS")
         several = "," in login.server
         link = await cls.connect(io, address, password, options, deadline)
-        if not asked and (several or login.server in _primaries) and link._reports_read_only():
+        if not asked and (several or login.server in _primaries) and await link._finds_read_only(deadline):
             # Another host, or another address of this one, may be the primary. If none is, reads still work.
             await link.close()
             try:
@@ -133,7 +139,7 @@ class PostgresLink(SocketLink):
 
     @abstractmethod
     async def rows(self, sql: str, deadline: float) -> Sequence[Sequence[Any]]:
-        """Run a query whose columns are text, leaving nothing prepared."""
+        """Run a query, leaving nothing prepared. Returns its values as text."""
 
     @abstractmethod
     def sqlstate_of(self, error: BaseException) -> str | None:
@@ -143,16 +149,18 @@ class PostgresLink(SocketLink):
     def forget_session(self) -> None:
         """Drop the driver's record of what a reset is about to drop on the server."""
 
-    async def probe(self, handshake_pid: int, deadline: float) -> None:
-        rows = await self.rows(_PROBE, deadline)
-        self.preset = tuple(
-            (name, int(value))
-            for name, value, source, *_ in rows
-            if name != _READ_ONLY and (value != "0" or source in _SET_ON_PURPOSE)
-        )
-        if not _is_read_only(rows):
+    async def probe(self, handshake_pid: int, startup_options: str, deadline: float) -> None:
+        [(pid, recovering, some_zero, read_only, *timeouts)] = await self.rows(_GLANCE, deadline)
+        values = dict(zip(_TIMEOUT_SETTINGS, map(_milliseconds, timeouts), strict=True))
+        on_purpose, writable = set(), recovering == "f"
+        if some_zero == "t" or read_only == "on" or "timeout" in startup_options.lower():
+            sources = await self.rows(_SOURCES, deadline)
+            on_purpose = {name for name, _, source, _ in sources if source in _SET_ON_PURPOSE}
+            writable = not _is_read_only(sources)
+        self.preset = tuple((name, value) for name, value in values.items() if value or name in on_purpose)
+        if writable:
             _primaries.add(self._server)
-        if int(rows[0][3]) != handshake_pid:  # a pooler makes up the handshake's
+        if int(pid) != handshake_pid:  # a pooler makes up the handshake's
             tracked = await self.rows(TRACKED_SETTINGS, deadline)
             self.pooler = Pooler(
                 _RESET.split(";")[:-1], [(name, bytes.fromhex(value).decode()) for name, value in tracked]
@@ -211,15 +219,22 @@ class PostgresLink(SocketLink):
         elif sqlstate and _STALE_CACHE.search(str(error)):
             self.fault = self.fault or Fault.WORN
 
-    def _reports_read_only(self) -> bool:
-        return "on" in (self.reported("in_hot_standby"), self.reported(_READ_ONLY))
+    async def _finds_read_only(self, deadline: float) -> bool:
+        """About a link that the pool does not know of yet, and so cannot close."""
+        if "on" not in (self.reported("in_hot_standby"), self.reported(_READ_ONLY)):
+            return False
+        try:
+            return _is_read_only(await self.rows(_SOURCES, deadline))
+        except BaseException:
+            await self.close()
+            raise
 
     async def _check_demotion(self, deadline: float) -> None:
         self._refused_write = False
         expected = self._wants_writes
         if expected is None:
             expected = self._server in _primaries
-        if expected and _is_read_only(await self.rows(_PROBE, deadline)):
+        if expected and _is_read_only(await self.rows(_SOURCES, deadline)):
             self.fault = Fault.STALE_SERVER
 
     async def _bind(self, prelude: str, binding: Binding, deadline: float) -> None:
@@ -245,12 +260,17 @@ class PostgresLink(SocketLink):
             raise MissingBinding
 
 
+def _milliseconds(shown: str) -> int:
+    unit = shown.lstrip("0123456789")
+    return int(shown.removesuffix(unit)) * _MILLISECONDS[unit]
+
+
 def _is_read_only(probed: Sequence[Sequence[str]]) -> bool:
     """Whether the whole server is, rather than one role, database or session."""
     return any(
-        recovering == "true"
+        recovering == "t"
         or (name == _READ_ONLY and value == "on" and source not in (*_SET_FOR_THE_LOGIN, "session"))
-        for name, value, source, _, recovering in probed
+        for name, value, source, recovering in probed
     )
 
 

@@ -27,7 +27,9 @@ from forebay._tenancy.urls import Address
 
 _IDLE, _ACTIVE = pq.TransactionStatus.IDLE.value, pq.TransactionStatus.ACTIVE.value
 _IN_TRANSACTION = (pq.TransactionStatus.INTRANS, pq.TransactionStatus.INERROR)
+_OK = pq.ConnStatus.OK.value
 _INTERVAL = 0.1
+_new = object.__new__
 _leaves_state = POSTGRESQL.leaves_state
 
 
@@ -90,9 +92,20 @@ def _watched(cursor_type: Any) -> Any:
 class _Handle:
     _link: _PsycopgLink
     _token: object
+    _transaction: Any
+    _tpc = _pipeline = _isolation_level = _read_only = _deferrable = None
+    _autocommit = _closed = False
+    _num_transactions, _begin_statement, _pool = 0, b"", True
 
     def __del__(self) -> None:
-        self._link.on_abandoned(self._token)
+        if "_link" in self.__dict__:  # not if `lend` was interrupted
+            self._link.on_abandoned(self._token)
+
+    def _check_connection_ok(self) -> None:
+        if self._link.revoked is not None:
+            self._link.enter()  # raises the reason
+        if self._link._pgconn.status != _OK:
+            super()._check_connection_ok()  # type: ignore[misc]
 
     def cursor(self, *args: Any, **kwargs: Any) -> Any:
         cursor = super().cursor(*args, **kwargs)  # type: ignore[misc]
@@ -177,7 +190,7 @@ class _PsycopgLink(PostgresLink):
         self._canceller = (
             raw.pgconn.cancel_conn() if psycopg.capabilities.has_cancel_safe() else raw.pgconn.get_cancel()
         )
-        self._transaction: Any = None
+        self._began = False  # the transaction itself is on the handle, which the link must not keep alive
         self._saved_callbacks: tuple[list[Any], list[Any]] | None = None
         raw._pool = True  # so that `with conn:` commits without closing, as under psycopg's own pool
         self.keep_configuration(raw)
@@ -197,12 +210,18 @@ class _PsycopgLink(PostgresLink):
         if "connect_timeout" not in given:
             arguments["connect_timeout"] = str(math.ceil(deadline - monotonic()))
         arguments = {**options, **{name: value for name, value in arguments.items() if value is not None}}
-        raw = await cls._result(cls._connection_type.connect(dsn_of(login), **arguments))
+        try:
+            raw = await cls._result(cls._connection_type.connect(dsn_of(login), **arguments))
+        except psycopg.Error as error:
+            if isinstance(error.pgconn, errors.FinishedPGconn):  # error reporters print its fields
+                error.pgconn.password = b""
+                error.pgconn.info = [item for item in error.pgconn.info if b"password" not in item.keyword]
+            raise
         keepalive = not any(name.startswith(("keepalives", "tcp_user_timeout")) for name in given)
         return cls(io, raw, keepalive=keepalive)
 
     async def greet(self, deadline: float) -> None:
-        await self.probe(self._pgconn.backend_pid, deadline)
+        await self.probe(self._pgconn.backend_pid, self._pgconn.options.decode("latin-1"), deadline)
 
     def reported(self, name: str) -> str | None:
         return self.raw.info.parameter_status(name)  # type: ignore[no-any-return]
@@ -269,7 +288,13 @@ class _PsycopgLink(PostgresLink):
     def keep_configuration(self, handle: Any) -> None:
         self._adapters = handle.adapters
         self._preparing = handle._prepared.prepare_threshold, handle._prepared.prepared_max
-        self._attributes = {**handle.__dict__, "_link": self, "_adapters": AdaptersMap(self._adapters)}
+        # Each lease copies these, so leave out what the class provides.
+        self._attributes = {
+            name: value
+            for name, value in handle.__dict__.items()
+            if (default := getattr(_Handle, name, self)) is not value and not isinstance(default, property)
+        }
+        self._attributes.update(_link=self, _token=None, _adapters=AdaptersMap(self._adapters))
         self._saved_callbacks = None
 
     def borrow_callbacks(self) -> Any:
@@ -280,7 +305,7 @@ class _PsycopgLink(PostgresLink):
     def lend(self, token: object) -> Any:
         attributes = self._attributes.copy()
         attributes["_token"] = token
-        handle = object.__new__(self._handle_type)
+        handle = _new(self._handle_type)
         handle.__dict__ = attributes
         return handle
 
@@ -289,7 +314,7 @@ class _PsycopgLink(PostgresLink):
             return
         handle.__class__ = self._released_type
         handle.__dict__.clear()
-        self._transaction = None
+        self._began = False
         if self.unread_statement:
             self.dirty, self.unread_statement = True, False
         if self._saved_callbacks is not None:
@@ -311,23 +336,23 @@ class _PsycopgLink(PostgresLink):
         return bool(pgconn.transaction_status == _ACTIVE or pgconn.pipeline_status or self.raw.lock.locked())
 
     async def begin(self, handle: Any) -> None:
-        self._transaction = self._transaction_type(handle)
-        await self._enter(self._transaction)
+        handle._transaction, self._began = self._transaction_type(handle), True
+        await self._enter(handle._transaction)
 
     async def commit(self, handle: Any) -> None:
         if handle._closed:
             return
-        if self.raw.closed and self._transaction:
+        if self.raw.closed and self._began:
             raise psycopg.OperationalError("the connection was lost, and its transaction was not committed")
         if self.raw.closed:
             return
         if self._is_mid_statement():
-            if self._transaction or not handle._autocommit:
+            if self._began or not handle._autocommit:
                 raise Error(
                     "cannot commit: a stream, COPY or pipeline is still open; finish it inside the block"
                 )
-        elif self._transaction is not None:
-            await self._exit(self._transaction)
+        elif self._began:
+            await self._exit(handle._transaction)
         else:
             await self._result(handle.commit())
 
@@ -338,7 +363,7 @@ class _PsycopgLink(PostgresLink):
             await self.roll_back_transaction(deadline)
 
     def is_rollback_request(self, error: BaseException) -> bool:
-        return isinstance(error, psycopg.Rollback) and self._transaction is not None
+        return isinstance(error, psycopg.Rollback) and self._began
 
     async def run(self, handle: Any, sql: Any, params: Any, fetch: Fetch) -> Any:
         # One statement is atomic by itself, so BEGIN and COMMIT can go unless BEGIN has options.

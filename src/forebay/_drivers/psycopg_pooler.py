@@ -12,6 +12,7 @@ from typing import Any
 import psycopg
 from psycopg import errors, generators, pq
 from psycopg._cursor_base import BaseCursor
+from psycopg._queries import PostgresClientQuery
 from psycopg.sql import Composable
 
 from forebay._drivers.pooler import Plan, Pooler, explain_refusal, joined, refusal
@@ -166,7 +167,8 @@ def _following(cursor_type: Any) -> Any:
             plan = handle._plan(sql)
             if not (plan.before or plan.after):
                 return (yield from usual)
-            if query.params or (self.format == pq.Format.BINARY if binary is None else binary):
+            separate = query.params and not isinstance(query, PostgresClientQuery)
+            if separate or (self.format == pq.Format.BINARY if binary is None else binary):
                 send = partial(self._execute_send, query, binary=binary)
                 results = yield from handle._with_parameters(plan, send)
             else:

@@ -1,0 +1,141 @@
+"""What a failed connect means, and which server a connect settles for."""
+
+import contextlib
+import time
+
+import pytest
+
+import testbed
+from forebay._core import Failure
+from forebay._drivers import adapter
+from forebay._tenancy.urls import parse
+from tests.harness import until
+
+WRITE = "CREATE TEMP TABLE written ()"
+
+
+@pytest.fixture(scope="module")
+def secure():
+    with testbed.Postgres(max_connections=8, tls=True) as server:
+        server.create_role("limited", connection_limit=0)
+        with server.admin() as admin:
+            admin.execute("CREATE DATABASE tight CONNECTION LIMIT 0")
+        yield server
+
+
+@pytest.fixture(scope="module")
+def standby(secure):
+    with secure.standby() as server:
+        yield server
+
+
+def url_of(db, server, database="postgres", user="app", ports=None):
+    url = server.url(database, user, f"postgresql+{db.driver}")
+    hosts = ",".join(f"{server.host}:{port}" for port in ports or [server.port])
+    return url.replace(f"{server.host}:{server.port}", hosts)
+
+
+async def failure(db, url, password=None):
+    address = parse(url)
+    link_type = adapter(db.driver, db.asynchronous)
+    with pytest.raises(Exception) as caught:
+        await link_type.connect(None, address, password or testbed.PASSWORD, {}, time.monotonic() + 5)
+    return link_type.failure_of(caught.value)
+
+
+@contextlib.contextmanager
+def read_only(server):
+    def switch(value):
+        with server.admin() as admin:
+            admin.execute(f"ALTER SYSTEM SET default_transaction_read_only = {value}")
+            admin.execute("SELECT pg_reload_conf()")
+            testbed.eventually(lambda: admin.execute("SHOW transaction_read_only").fetchone() == (value,))
+
+    switch("on")
+    try:
+        yield
+    finally:
+        switch("off")
+
+
+@pytest.mark.parametrize("mode", ["disable", "prefer", "require"])
+async def test_failures_are_told_apart(db, secure, mode):
+    def url(**parts):
+        return f"{url_of(db, secure, **parts)}?sslmode={mode}"
+
+    assert await failure(db, url(), "wrong") is Failure.REFUSED
+    assert await failure(db, url(database="nothing")) is Failure.UNKNOWN
+    assert await failure(db, url(ports=[testbed.free_port()])) is Failure.SERVER_DOWN
+    assert await failure(db, url(user="limited")) is Failure.SERVER_FULL
+    assert await failure(db, url(database="tight")) is Failure.BUSY
+
+
+async def test_a_full_server(db, secure):
+    await until(lambda: secure.sessions() == 0)
+    with contextlib.ExitStack() as stack:
+        for _ in range(5):
+            stack.enter_context(secure.admin())
+        assert await failure(db, url_of(db, secure)) is Failure.SERVER_FULL
+
+
+async def test_tls_failures_are_refusals(db, secure, standby):
+    assert await failure(db, db.url() + "?sslmode=require") is Failure.REFUSED
+    for authority in (standby.ca_file, secure.directory / "missing.pem"):
+        url = f"{url_of(db, secure)}?sslmode=verify-full&sslrootcert={authority}"
+        assert await failure(db, url) is Failure.REFUSED
+
+
+@pytest.fixture(scope="module")
+def recovering(secure):
+    server = secure.standby()
+    server.settings = {**server.settings, "hot_standby": "off"}
+    server._is_ready = lambda: "entering standby mode" in server.log_text()
+    with server:
+        yield server
+
+
+async def test_a_server_that_is_starting_is_down(db, recovering):
+    assert await failure(db, url_of(db, recovering)) is Failure.SERVER_DOWN
+
+
+async def test_no_primary_among_the_hosts_is_down(db, standby):
+    assert await failure(db, url_of(db, standby) + "?target_session_attrs=read-write") is Failure.SERVER_DOWN
+
+
+async def test_the_writable_host_is_chosen(db, secure, standby):
+    async def recovering(ports, query=""):
+        pool = db.pool(url_of(db, secure, ports=ports) + query)
+        return (await pool.call(pool.pool.fetchone, "SELECT pg_is_in_recovery()"))[0]
+
+    assert not await recovering([standby.port, secure.port])
+    assert await recovering([standby.port, testbed.free_port()])
+    assert await recovering([standby.port, secure.port], "?target_session_attrs=any")
+
+
+async def test_a_demoted_server_is_left(db, secure):
+    with testbed.Relay(secure.port) as relay:
+        pool = db.pool(url_of(db, secure, ports=[relay.port]), max_connections=2)
+        async with pool.connection(), pool.connection():
+            pass
+        with read_only(secure):
+            for _ in range(2):  # the second time on a connection that has never seen it writable
+                with pytest.raises(Exception, match="read-only"):
+                    await pool.call(pool.pool.execute, WRITE)
+                await until(lambda: secure.sessions("app") == 0)
+            relay.retarget(db.server.port)
+            await pool.call(pool.pool.execute, WRITE)
+        await db.close()
+
+
+async def test_an_expected_refusal_retires_nothing(db, secure, standby):
+    own, replica = db.pool(url_of(db, secure)), db.pool(url_of(db, standby))
+    bound = db.pool(url_of(db, secure), settings={"default_transaction_read_only": "on"})
+    for _ in range(2):
+        with pytest.raises(Exception, match="read-only"):
+            async with own.transaction() as lease:
+                await lease.rows("SET TRANSACTION READ ONLY")
+                await lease.rows(WRITE)
+        for pool in (replica, bound):
+            with pytest.raises(Exception, match="read-only"):
+                await pool.call(pool.pool.execute, WRITE)
+    assert [pool.stats().connects for pool in (own, replica, bound)] == [1, 1, 1]
