@@ -164,5 +164,8 @@ class Asyncmy(Driver):
         )
 
     async def close(self, pool):
-        pool.close()
-        await pool.wait_closed()
+        if isinstance(pool, forebay.AsyncPool):
+            await pool.close()
+        else:
+            pool.close()
+            await pool.wait_closed()
