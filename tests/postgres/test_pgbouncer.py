@@ -9,6 +9,7 @@ import pytest
 
 import forebay
 import testbed
+from tests.harness import until
 from tests.postgres.conftest import DATABASE, collect, inside
 
 STATE = """
@@ -193,6 +194,8 @@ async def test_statement_mode_refuses_transactions(db, bouncers):
         assert await call == (1,)
         with pytest.raises(psycopg.errors.DivisionByZero):
             await pool.call(pool.pool.fetchone, "SELECT public.litter(%s)", [0], tenant="a")
+        with pytest.raises(psycopg.Error, match="division by zero|failed and was rolled back"):
+            await pool.call(pool.pool.fetchone, "SELECT public.litter(0)", tenant="a")
     assert seen_by_another_client(bouncers["statement"]) == UNTOUCHED
     assert await pool.owner("a") == "a"
 
@@ -248,6 +251,31 @@ async def test_psycopg_features(psycopg_db, bouncer, autocommit, fresh_id):
             await call(named.execute, "SELECT name FROM owner")
             assert await call(named.fetchall) == [("a",)]
     assert psycopg_db.admin(f"SELECT count(*) FROM t_a.item WHERE id / 1000 = {fresh_id}") == [(3,)]
+
+
+async def test_asyncpg_frees_the_backend_after_a_statement_that_never_ran(asyncpg_db, any_mode):
+    pool = behind(asyncpg_db, any_mode).pool
+    async with pool.connection("a") as conn:
+        await conn.prepare("SELECT name FROM owner")
+    assert await asyncio.to_thread(seen_by_another_client, any_mode) == UNTOUCHED
+    assert (await pool.fetchone("SELECT name FROM owner", tenant="b"))[0] == "b"
+    assert pool.stats().connects == 1
+
+
+async def test_a_procedure_cannot_commit_its_way_out_of_the_binding(db, bouncer):
+    pool = behind(db, bouncer)
+    with pytest.raises(Exception, match="invalid transaction termination"):
+        await pool.call(pool.pool.fetchall, "DO $$ BEGIN COMMIT; DELETE FROM owner; END $$", tenant="a")
+    assert seen_by_another_client(bouncer) == UNTOUCHED
+
+
+async def test_an_idle_transaction_times_out(db, bouncer):
+    with pytest.raises(Exception) as caught:
+        async with behind(db, bouncer, idle_in_transaction_timeout=0.1).transaction("a") as lease:
+            pid = await lease.value("SELECT pg_backend_pid()")
+            await until(lambda: not db.admin(f"SELECT FROM pg_stat_activity WHERE pid = {pid}"))
+            await lease.rows("SELECT 1")
+    assert caught.type.__name__.startswith("IdleInTransactionSessionTimeout")
 
 
 async def test_asyncpg_features(asyncpg_db, bouncer, fresh_id):

@@ -16,7 +16,7 @@ import asyncpg
 from asyncpg import connect_utils, connection
 
 from forebay._core import Failure
-from forebay._drivers.asyncpg_pooler import PooledProtocol
+from forebay._drivers.asyncpg_pooler import SYNC, PooledProtocol
 from forebay._drivers.link import Fault, Fetch, Io, released
 from forebay._drivers.pooler import Pooler
 from forebay._drivers.postgres import PostgresLink, dsn_of, failure_in, timeouts_to_set
@@ -263,8 +263,9 @@ class AsyncpgLink(PostgresLink):
 
     async def script(self, sql: str, deadline: float) -> int:
         self.raw._check_open()
-        if self._pooled_protocol is not None:
+        if self._pooled_protocol is not None and self._pooled_protocol.unsynced:
             self._pooled_protocol.unsynced = False
+            sql = ";".join((*SYNC, sql))
         return _row_count(await self._protocol.query(sql, max(1e-3, deadline - monotonic())))
 
     async def rows(self, sql: str, deadline: float) -> Sequence[Sequence[Any]]:

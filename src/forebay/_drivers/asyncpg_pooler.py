@@ -12,6 +12,8 @@ from forebay._drivers.pooler import Plan, Pooler, explain_refusal, joined
 
 # asyncpg turns JIT off for its costly type look-ups, but does so for the session.
 _WITHOUT_JIT = "SELECT WHERE pg_catalog.set_config('jit','off',true) IS NULL"
+# Ends an implicit transaction. From PostgreSQL 18 on, one statement alone would leave a pipeline's open.
+SYNC = ("SELECT", "SELECT")
 
 
 class PooledProtocol:
@@ -72,7 +74,7 @@ class PooledProtocol:
     async def _simple(self, send: Callable[..., Awaitable[Any]], sql: str, *args: Any) -> Any:
         async with self._turn():
             if self.unsynced:
-                await self._script(("SELECT",))
+                await self._script(SYNC)
             plan = self._plan(sql)
             if plan.wraps:
                 return await self._in_block(plan, lambda: send(sql, *args))
@@ -87,7 +89,7 @@ class PooledProtocol:
                 if plan.wraps:
                     return await self._in_block(plan, send)
                 if self.unsynced and self._pooler.admit(sql).alone:
-                    await self._script(("SELECT",))
+                    await self._script(SYNC)
                 elif plan.before:
                     self._send_binding()
             elif sql == self._type_lookup:
@@ -99,7 +101,7 @@ class PooledProtocol:
             except Exception:
                 if self.unsynced and not self._protocol._is_cancelling():
                     with suppress(Exception):
-                        await self._script(("SELECT",))
+                        await self._script(SYNC)
                 raise
             self.unsynced = False
             return result

@@ -58,9 +58,13 @@ def refusal(why: str) -> ConfigError:
     return ConfigError(f"the database is behind a pooler such as PgBouncer, {why}")
 
 
+def allows_no_blocks(error: BaseException) -> bool:
+    return _NO_BLOCKS in str(error)
+
+
 def explain_refusal(error: BaseException) -> None:
     """Raise if this is the pooler's way of saying that it allows no transaction blocks."""
-    if _NO_BLOCKS in str(error) and not isinstance(error, ConfigError):
+    if allows_no_blocks(error):
         raise refusal(
             "in statement mode, and this needs a transaction; use the pool's execute, fetchone and fetchall "
             "or autocommit for plain statements, or set pool_mode = transaction"

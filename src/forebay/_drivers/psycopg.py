@@ -165,11 +165,11 @@ class _AsyncHandle(_Handle, psycopg.AsyncConnection[Any]):  # type: ignore[misc,
             link.leave()
 
 
-class _SyncPooledHandle(PooledHandle, _SyncHandle):  # type: ignore[misc]
+class _SyncPooledHandle(PooledHandle, _SyncHandle):  # type: ignore[misc, override]
     pass
 
 
-class _AsyncPooledHandle(PooledHandle, _AsyncHandle):  # type: ignore[misc]
+class _AsyncPooledHandle(PooledHandle, _AsyncHandle):  # type: ignore[misc, override]
     pass
 
 

@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterable
 from contextlib import suppress
 from functools import cache, partial
 from types import GeneratorType
-from typing import Any
+from typing import Any, cast
 
 import psycopg
 from psycopg import errors, generators, pq
@@ -15,7 +15,7 @@ from psycopg._cursor_base import BaseCursor
 from psycopg._queries import PostgresClientQuery
 from psycopg.sql import Composable
 
-from forebay._drivers.pooler import Plan, Pooler, explain_refusal, joined, refusal
+from forebay._drivers.pooler import Plan, Pooler, allows_no_blocks, explain_refusal, joined, refusal
 
 Steps = Generator[Any, Any, Any]
 
@@ -38,9 +38,9 @@ class PooledHandle:
     def wait(self, steps: Any, *args: Any, **kwargs: Any) -> Any:
         if type(steps) is GeneratorType and steps.gi_frame is not None:
             # This is the one place that a cursor built by hand, as in ClientCursor(conn), cannot avoid.
-            cursor = steps.gi_frame.f_locals.get("self")
+            cursor: Any = steps.gi_frame.f_locals.get("self")
             if isinstance(cursor, BaseCursor) and not hasattr(cursor, "_follows_pooler"):
-                cursor.__class__ = _following(cursor.__class__)
+                cursor.__class__ = _following(cast(Any, cursor.__class__))
         return super().wait(self._guarded(steps), *args, **kwargs)  # type: ignore[misc]
 
     def _guarded(self, steps: Any) -> Steps:
@@ -93,17 +93,28 @@ class PooledHandle:
         return self._borrowers((yield from generators.execute(self.pgconn)), plan)
 
     def _with_parameters(self, plan: Plan, send: Any) -> Steps:
-        pgconn, results = self.pgconn, []
+        pgconn = self.pgconn
+        results: list[Any] = []
         if plan.before and not plan.wraps:
             plan = plan._replace(before=(self._link.pooler.query,))
-        pgconn.enter_pipeline_mode()
-        for step in (*self._senders(plan.before), send, *self._senders(plan.after), pgconn.pipeline_sync):
-            step()
-        yield from generators.send(pgconn)
-        try:
-            while not results or results[-1].status != pq.ExecStatus.PIPELINE_SYNC:
-                results += yield from generators.fetch_many(pgconn)
+        steps = (*self._senders(plan.before), send, *self._senders(plan.after))
+
+        def exchange(last: Any, count: int) -> Steps:
+            last()
+            yield from generators.send(pgconn)
+            while len(results) < count:
+                results.extend((yield from generators.fetch_many(pgconn)))
                 self._check_connection_ok()  # type: ignore[attr-defined]
+
+        pgconn.enter_pipeline_mode()
+        for step in steps:
+            step()
+        try:
+            if (
+                plan.wraps
+            ):  # in statement mode, syncing a failed block ends the connection and loses the error
+                yield from exchange(pgconn.send_flush_request, len(steps))
+            yield from exchange(pgconn.pipeline_sync, len(steps) + 1)
             pgconn.exit_pipeline_mode()
         except psycopg.OperationalError:
             self._borrowers(results, plan)  # the server's own error says more than the lost connection
@@ -114,7 +125,13 @@ class PooledHandle:
         """The results of the borrower's statements, without ours."""
         for result in results:
             if result.status == pq.ExecStatus.FATAL_ERROR:
-                raise errors.error_from_result(result, encoding=self.pgconn._encoding)
+                error = errors.error_from_result(result, encoding=self.pgconn._encoding)
+                if plan.wraps and allows_no_blocks(error):
+                    raise psycopg.OperationalError(
+                        "the statement failed and was rolled back; the pooler, being in statement mode, "
+                        "closed the connection without passing the error on, so see the server's log"
+                    ) from error
+                raise error
         return results[len(plan.before) : len(results) - len(plan.after)] or [
             self.pgconn.make_empty_result(pq.ExecStatus.EMPTY_QUERY)
         ]
@@ -172,7 +189,7 @@ def _following(cursor_type: Any) -> Any:
                 send = partial(self._execute_send, query, binary=binary)
                 results = yield from handle._with_parameters(plan, send)
             else:
-                self._query = query
+                self._query = query  # type: ignore[misc]
                 results = yield from handle._as_text(plan, sql)
             self._check_results(results)
             return self._set_results(results)
