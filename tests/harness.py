@@ -7,6 +7,7 @@ would in a threaded server, and the test awaits its steps.
 import asyncio
 import contextlib
 import contextvars
+import gc
 import inspect
 import itertools
 import sqlite3
@@ -24,6 +25,12 @@ async def until(condition, timeout=10):
         while not (result := condition()):
             await asyncio.sleep(0.002)
     return result
+
+
+def collect_only_new_objects(request):
+    """For the rest of a test, spare `gc.collect()` the walk through all of pytest."""
+    gc.freeze()
+    request.addfinalizer(gc.unfreeze)
 
 
 async def release(leases):

@@ -6,7 +6,7 @@ import gc
 import pytest
 
 import forebay
-from tests.harness import until
+from tests.harness import collect_only_new_objects, until
 
 
 def closing(pool, *args):
@@ -89,7 +89,8 @@ async def test_a_lease_that_comes_back_broken_ends_a_close(postgres_backend):
     await asyncio.wait_for(closed, 10)
 
 
-async def test_a_pool_that_is_collected_hangs_up(server_backend):
+async def test_a_pool_that_is_collected_hangs_up(server_backend, request):
+    collect_only_new_objects(request)
     await server_backend.pool().owner("a")
     assert server_backend.sockets() == 1
     server_backend.subjects.clear()

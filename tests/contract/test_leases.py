@@ -8,7 +8,7 @@ import uuid
 import pytest
 
 import forebay
-from tests.harness import TENANTS, logged, release, until
+from tests.harness import TENANTS, collect_only_new_objects, logged, release, until
 
 
 async def test_each_tenant_gets_its_own_database(backend):
@@ -193,7 +193,8 @@ async def test_an_option_that_the_driver_refuses_is_the_cause(backend):
 
 
 @pytest.mark.parametrize("kind", ["connection", "transaction"])
-async def test_an_abandoned_lease_is_reclaimed_and_reported(backend, caplog, fresh_id, kind):
+async def test_an_abandoned_lease_is_reclaimed_and_reported(backend, caplog, fresh_id, kind, request):
+    collect_only_new_objects(request)
     pool = backend.pool(max_connections=1)
     lease = await getattr(pool, kind)("a")
     await lease.rows(f"INSERT INTO item VALUES ({fresh_id})")

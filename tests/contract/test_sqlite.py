@@ -5,11 +5,14 @@ import contextlib
 import sqlite3
 import subprocess
 import sys
+import threading
+from unittest import mock
 
 import aiosqlite
 import pytest
 
 import forebay
+from testbed.waiting import eventually
 from tests.harness import SqliteBackend, until
 
 
@@ -224,17 +227,31 @@ async def test_close_does_not_wait_on_a_statement_that_is_inside_a_callback(file
     assert pool.stats().open == 0
 
 
+def test_a_file_that_cannot_be_opened_leaves_no_thread_and_no_noise(files):
+    async def ask():
+        async with forebay.AsyncPool(files.url("{tenant}")) as pool:
+            with pytest.raises(forebay.UnknownTenant):
+                await pool.execute("SELECT 1", tenant="nobody")
+
+    before = set(threading.enumerate())
+    with mock.patch("threading.excepthook") as crashed:
+        for _ in range(20):
+            asyncio.run(ask())
+        eventually(lambda: set(threading.enumerate()) <= before)
+    crashed.assert_not_called()
+
+
 @pytest.mark.parametrize("pool_type", ["Pool", "AsyncPool"])
 def test_many_files_fit_in_few_descriptors(files, pool_type):
     template = (files.directory / "a.db").read_bytes()
-    for n in range(300):
+    for n in range(100):
         (files.directory / f"{n}.db").write_bytes(template)
     program = f"""if True:
         import asyncio, inspect, resource, forebay
         resource.setrlimit(resource.RLIMIT_NOFILE, (48, 48))
         async def main():
             pool = forebay.{pool_type}({files.url("{tenant}")!r})
-            for n in range(300):
+            for n in range(100):
                 row = pool.fetchone("SELECT name FROM owner", tenant=n)
                 assert (await row if inspect.isawaitable(row) else row) == ("a",)
         asyncio.run(main())

@@ -39,6 +39,15 @@ class _Handle(aiosqlite.Connection):
         self._connection._link.fault = Fault.WORN
 
 
+async def _on_thread(worker: aiosqlite.Connection, function: Callable[[], Any]) -> Any:
+    """aiosqlite's own way keeps the last result, and so an abandoned handle, and fails if the loop ends."""
+    if not worker._running:
+        raise sqlite3.ProgrammingError("Cannot operate on a closed database.")
+    outcome = asyncio.get_running_loop().create_future()
+    worker._tx.put_nowait((None, partial(_run_once, [(function, outcome)])))
+    return await outcome
+
+
 def _run_once(box: list[tuple[Callable[[], Any], asyncio.Future[Any]]]) -> None:
     function, outcome = box.pop()
     try:
@@ -70,14 +79,20 @@ class AiosqliteLink(SqliteLink):
         chunk_size = options.pop("iter_chunk_size", 64)
         worker = aiosqlite.Connection(lambda: connect(address, options, create=create), chunk_size)
         worker._thread.daemon = True  # or a program that never closes its pool would never exit
-        return cls(io, await worker, options)
+        worker._thread.start()
+        try:
+            worker._connection = await _on_thread(worker, worker._connector)
+        except BaseException:
+            worker._tx.put_nowait((None, worker.stop))  # from its own thread, it reports to no loop
+            raise
+        return cls(io, worker, options)
 
     async def offload(self, function: Callable[..., Any], *args: Any) -> Any:
         if self.revoked is not None:
             self.enter()  # raises
         self._queued += 1
         try:
-            return await self._on_thread(partial(function, *args))
+            return await _on_thread(self._worker, partial(function, *args))
         except asyncio.CancelledError:
             self.fault = Fault.INTERRUPTED  # the thread goes on with it
             raise
@@ -92,21 +107,13 @@ class AiosqliteLink(SqliteLink):
             except sqlite3.ProgrammingError:  # the borrower closed it at this very moment
                 pass
         if self._worker._running:
-            await self._on_thread(self._stop_thread)
+            await _on_thread(self._worker, self._stop_thread)
 
     def _stop_thread(self) -> None:
         try:
             self.shut()
         finally:
             self._worker.stop()
-
-    async def _on_thread(self, function: Callable[[], Any]) -> Any:
-        """aiosqlite's own way keeps the last call and its result, and through them an abandoned handle."""
-        if not self._worker._running:
-            raise sqlite3.ProgrammingError("Cannot operate on a closed database.")
-        outcome = asyncio.get_running_loop().create_future()
-        self._worker._tx.put_nowait((None, partial(_run_once, [(function, outcome)])))
-        return await outcome
 
     def disown(self) -> None:
         super().disown()
