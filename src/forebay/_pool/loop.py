@@ -138,10 +138,11 @@ class Loop:
         await self._wind_down()
         # Leases that were cancelled with the loop have left their connections to jobs.
         deadline = monotonic() + _LAST_JOBS
-        while self.tasks and monotonic() < deadline:
-            await asyncio.wait(self.tasks, timeout=deadline - monotonic())
-        if not self.tasks:
-            await self._wind_down()  # to stop a statement, a job may have opened another connection
+        while running := [task for task in self.tasks if not task.done()]:
+            if monotonic() >= deadline:
+                return
+            await asyncio.wait(running, timeout=deadline - monotonic())
+        await self._wind_down()  # to stop a statement, a job may have opened another connection
 
 
 def _call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:
