@@ -12,16 +12,21 @@ from forebay._errors import (
     LockTimeout,
     NoTenant,
     Overloaded,
+    OwnerConflict,
     PoolClosed,
+    SearchLimited,
     StatementTimeout,
     TenantMismatch,
     Unavailable,
     UnknownTenant,
 )
 from forebay._observe.stats import LeaseStats, SiteStats, Stats
+from forebay._pool.owners import AsyncOwnerIndex, Owned, OwnerIndex
 from forebay._pool.pools import AsyncPool, Pool
+from forebay._pool.sweep_results import Progress, Sweep
 from forebay._settings import Settings, logarithmic
 from forebay._tenancy.context import current_tenant, tenant
+from forebay._tenancy.routing import replica_for
 from forebay._tenancy.targets import Target
 
 __all__ = [
@@ -31,6 +36,12 @@ __all__ = [
     "tenant",
     "current_tenant",
     "logarithmic",
+    "replica_for",
+    "Sweep",
+    "Progress",
+    "OwnerIndex",
+    "AsyncOwnerIndex",
+    "Owned",
     "Settings",
     "Stats",
     "LeaseStats",
@@ -44,7 +55,9 @@ __all__ = [
     "DrainTimeout",
     "NoTenant",
     "Overloaded",
+    "OwnerConflict",
     "PoolClosed",
+    "SearchLimited",
     "TenantMismatch",
     "Unavailable",
     "UnknownTenant",

@@ -28,6 +28,14 @@ class Overloaded(Error):
     """The queue is full, and this request belonged to the longest backlog."""
 
 
+class SearchLimited(Overloaded):
+    """A key is not in the owner index, and no search may start now. It may still have an owner."""
+
+
+class OwnerConflict(Error):
+    """Two tenants claim one key of an owner index."""
+
+
 class Unavailable(Error):
     """The tenant's database cannot be reached. `__cause__` holds the driver's error."""
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from functools import partial
 from math import inf
 from sys import _getframe
 from time import monotonic
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, Unpack
 
-from forebay._core import Scheduler
+from forebay._core import BACKGROUND, Scheduler
 from forebay._errors import ConfigError
 from forebay._observe.sites import Sites
 from forebay._observe.stats import Stats
@@ -20,8 +20,12 @@ from forebay._pool.config import Config
 from forebay._pool.drain import AsyncDrain, Drain
 from forebay._pool.engine import Engine
 from forebay._pool.lease import AsyncLease, BaseLease, Lease
+from forebay._pool.owners import AsyncOwnerIndex, IndexArguments, OwnerIndex, TenantSource
+from forebay._pool.patience import AsyncPatientLease, PatientLease, current_patience, visits
 from forebay._pool.runtime import drive
-from forebay._settings import SettingArguments, Settings, SizeArguments
+from forebay._pool.sweep_results import Sweep, SweepArguments
+from forebay._pool.sweeps import Sweeper, Tenants
+from forebay._settings import SettingArguments, Settings, SizeArguments, refuse_unknown
 from forebay._tenancy.context import TenantId, check_name, current, name_of
 from forebay._tenancy.routes import Lookup, Source
 from forebay._tenancy.targets import Target
@@ -37,6 +41,7 @@ if TYPE_CHECKING:
 else:
     C, A = TypeVar("C"), TypeVar("A")
 L = TypeVar("L", bound=BaseLease)
+T = TypeVar("T")
 
 _DRAIN_TIMEOUT = 30.0
 _CLOSING_TIME = 7.0  # what aborted statements and connects in flight may need after the grace period
@@ -120,6 +125,10 @@ class BasePool:
         if timeout is not None:
             _check_timeout(timeout)
         lease = self._lease_type()
+        if visits and current_patience.get() is not None:
+            lane = BACKGROUND if lane is None else lane
+            if timeout is None:
+                lease = AsyncPatientLease() if self._asynchronous else PatientLease()
         lease.pool = self
         lease.tenant = tenant
         lease.route = route
@@ -134,7 +143,17 @@ class BasePool:
         lease.route = self._config.source.central_route
         if lease.route is None:
             raise ConfigError("this pool has no central database; build it with central=URL")
+        lease.lane = None  # in a sweep, a visit that holds a tenant's connection may have filled the lane
         return lease
+
+    def _check_tool(self, tool: str, options: Mapping[str, Any], known: Iterable[str]) -> None:
+        if self._only_route is not None:
+            raise ConfigError(
+                f"{tool} needs a pool with tenants; put {{tenant}} in its URL, or pass a lookup"
+            )
+        refuse_unknown(options, known, "argument")
+        for name in options.keys() & {"patience", "timeout", "miss_ttl"}:
+            _check_timeout(options[name], name)
 
     def _name(self, tenant: TenantId | None) -> str:
         if self._only_route is None:
@@ -251,6 +270,24 @@ class Pool(BasePool, Generic[C]):
         drive(drain._empty())
         return drain
 
+    def each_tenant(
+        self, fn: Callable[[str], T], tenants: Iterable[TenantId], **options: Unpack[SweepArguments]
+    ) -> Sweep[T]:
+        """Call `fn(tenant)` as each tenant, a few at once. Its leases wait in the background lane."""
+        self._check_tool("each_tenant", options, SweepArguments.__annotations__)
+        return drive(Sweeper[T](self._running(), fn, tenants, **options).run())
+
+    def owner_index(
+        self,
+        name: str,
+        probe: Callable[[str, Any], T | None],
+        tenants: TenantSource,
+        **options: Unpack[IndexArguments],
+    ) -> OwnerIndex[T]:
+        """An index from keys to tenants. `probe(tenant, key)` returns the tenant's object, or None."""
+        self._check_tool("owner_index", options, IndexArguments.__annotations__)
+        return OwnerIndex(self, name, probe, tenants, **options)
+
     def close(self, timeout: float | None = None) -> None:
         """Refuse new leases, give current ones `timeout` seconds to end, and close everything."""
         drive(self._close(timeout))
@@ -331,6 +368,24 @@ class AsyncPool(BasePool, Generic[A]):
         """Block the tenant's new leases, wait for current ones, close its connections, hold the block."""
         return AsyncDrain(self, self._name(tenant), _check_timeout(timeout))
 
+    async def each_tenant(
+        self, fn: Callable[[str], Awaitable[T]], tenants: Tenants, **options: Unpack[SweepArguments]
+    ) -> Sweep[T]:
+        """Await `fn(tenant)` as each tenant, a few at once. Its leases wait in the background lane."""
+        self._check_tool("each_tenant", options, SweepArguments.__annotations__)
+        return await Sweeper[T](self._running(), fn, tenants, **options).run()
+
+    def owner_index(
+        self,
+        name: str,
+        probe: Callable[[str, Any], Awaitable[T | None]],
+        tenants: TenantSource,
+        **options: Unpack[IndexArguments],
+    ) -> AsyncOwnerIndex[T]:
+        """An index from keys to tenants. `probe(tenant, key)` returns the tenant's object, or None."""
+        self._check_tool("owner_index", options, IndexArguments.__annotations__)
+        return AsyncOwnerIndex(self, name, probe, tenants, **options)
+
     async def close(self, timeout: float | None = None) -> None:
         """Refuse new leases, give current ones `timeout` seconds to end, and close everything."""
         await self._close(timeout)
@@ -342,14 +397,14 @@ class AsyncPool(BasePool, Generic[A]):
         await self.close()
 
 
-def _check_timeout(timeout: float) -> float:
+def _check_timeout(timeout: float, name: str = "timeout") -> float:
     if (
         isinstance(timeout, bool)
         or not isinstance(timeout, int | float)
         or not 0 <= timeout <= _LONGEST_TIMEOUT
     ):
         raise ConfigError(
-            f"timeout is {timeout!r}; set it to a number of seconds from 0 to {_LONGEST_TIMEOUT:,}"
+            f"{name} is {timeout!r}; set it to a number of seconds from 0 to {_LONGEST_TIMEOUT:,}"
         )
     return timeout
 
