@@ -15,6 +15,10 @@ _ADAPTERS = {
     ("mysql", True): ("asyncmy", "AsyncmyLink", "mysql"),
     ("pymysql", False): ("pymysql", "PymysqlLink", "mysql"),
     ("asyncmy", True): ("asyncmy", "AsyncmyLink", "mysql"),
+    ("mongodb", False): ("mongodb", "PymongoLink", "mongodb"),
+    ("mongodb", True): ("mongodb", "AsyncPymongoLink", "mongodb"),
+    ("mongodb+srv", False): ("mongodb", "PymongoLink", "mongodb"),
+    ("mongodb+srv", True): ("mongodb", "AsyncPymongoLink", "mongodb"),
     ("sqlite", False): ("sqlite", "SqliteLink", "sqlite"),
     ("sqlite", True): ("aiosqlite", "AiosqliteLink", "sqlite"),
 }

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from forebay._core import Route
 from forebay._errors import ConfigError
+from forebay._tenancy import mongodb
 from forebay._tenancy.context import LONGEST_NAME, unknown
 from forebay._tenancy.urls import PLACEHOLDER, Address, PasswordProvider, parse
 
@@ -23,6 +24,7 @@ _MYSQL_SYSTEM_DATABASES = re.compile(
 )
 _LONGEST_MYSQL_NAME = 64
 _MYSQL_SYSTEM_USERS = re.compile(r"root|mysql|(mysql|mariadb)\..*")
+_MONGODB_SYSTEM_USERS = re.compile(r"root|admin|__system")
 _SQLITE_SIDE_FILES = re.compile(r".*-(wal|shm|journal)", re.IGNORECASE)
 
 
@@ -44,7 +46,7 @@ class Binding(NamedTuple):
     schemas: tuple[str, ...] = ()
     role: str | None = None
     settings: tuple[tuple[str, str], ...] = ()
-    database: str | None = None  # MySQL's current database
+    database: str | None = None  # MySQL's current database, or the one that a MongoDB handle is for
 
 
 UNBOUND = Binding()
@@ -72,6 +74,11 @@ class Template:
         for _, value in binding.settings:
             if "tenant" in value.lower() and (wrong := _BRACES.search(value)):
                 raise ConfigError(f"unknown placeholder {wrong[0]}; the only one is {PLACEHOLDER}")
+        if address.login.family == "mongodb" and not mongodb.is_valid(names[0].replace(PLACEHOLDER, "x")):
+            raise ConfigError(
+                "a MongoDB URL needs a database, as in mongodb://host/tenant_{tenant}, "
+                'whose name has at most 63 bytes and no space or any of / \\ . " $ * < > : | ?'
+            )
         self.names_endpoint = PLACEHOLDER in names[0] or PLACEHOLDER in names[1]
         self.has_tenants = any(PLACEHOLDER in text for text in (*names, *(v for _, v in binding.settings)))
 
@@ -79,6 +86,8 @@ class Template:
         login, database = address = self.address
         if login.family == "mysql":
             return self._mysql_route(tenant, central)
+        if login.family == "mongodb":
+            return self._mongodb_route(tenant, central)
         if login.user and PLACEHOLDER in login.user:
             login = login._replace(user=_fill_name(login.user, tenant, _SYSTEM_ROLES))
         if database and login.driver == "sqlite":
@@ -110,6 +119,30 @@ class Template:
             binding, database = Binding(database=name), None
         address = Address(login, database)
         return TenantRoute(tenant, address, login.server, central, not own_login, binding=binding)
+
+    def _mongodb_route(self, tenant: str, central: bool) -> TenantRoute:
+        """The endpoint's database is the one that holds the login, where the URL's path has to say so."""
+        login, pattern = self.address.login, self.address.database or ""
+        name = pattern.replace(PLACEHOLDER, tenant)
+        if tenant and not central and not mongodb.can_be_a_tenants(name):
+            raise unknown(tenant)
+        own_login = PLACEHOLDER in (login.user or "")
+        if own_login:
+            login = login._replace(user=_fill_name(login.user or "", tenant, _MONGODB_SYSTEM_USERS))
+        # One login for every tenant cannot live in each one's database, so it is looked for in `admin`.
+        holds_login = (
+            login.user
+            and (own_login or PLACEHOLDER not in pattern)
+            and not any(key.lower() == "authsource" for key, _ in login.query)
+        )
+        return TenantRoute(
+            tenant,
+            Address(login, name if holds_login else None),
+            login.server,
+            central,
+            overhead=mongodb.MONITORS,
+            binding=Binding(database=mongodb.DatabaseName(name)),
+        )
 
 
 def binding_of(target: Target) -> Binding:

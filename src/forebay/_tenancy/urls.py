@@ -8,6 +8,7 @@ from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from forebay._errors import ConfigError
+from forebay._tenancy import mongodb
 from forebay._tenancy.mysql_parameters import mysql_parameters
 
 PLACEHOLDER = "{tenant}"
@@ -23,11 +24,20 @@ _SCHEMES = {
     "mariadb": "mysql",
     "mariadb+pymysql": "pymysql",
     "mariadb+asyncmy": "asyncmy",
+    "mongodb": "mongodb",
+    "mongodb+srv": "mongodb+srv",
     "sqlite": "sqlite",
     "sqlite+aiosqlite": "sqlite",
 }
-_FAMILIES = {"psycopg": "postgresql", "asyncpg": "postgresql", "pymysql": "mysql", "asyncmy": "mysql"}
-_DEFAULT_PORTS = {"postgresql": "5432", "mysql": "3306"}
+_FAMILIES = {
+    "psycopg": "postgresql",
+    "asyncpg": "postgresql",
+    "pymysql": "mysql",
+    "asyncmy": "mysql",
+    "mongodb+srv": "mongodb",
+}
+_DEFAULT_PORTS = {"postgresql": "5432", "mysql": "3306", "mongodb": "27017"}
+_SECRET_OPTION = re.compile(r"password|authMechanismProperties", re.IGNORECASE)
 _HOST = re.compile(r"(\[[0-9a-zA-Z:.%]+\]|[\w.%-]*)(?::(\d{1,5}))?")
 _ESCAPE_ADVICE = "if the password holds any of / ? # @ [ ], percent-encode it or pass it as password="
 
@@ -93,7 +103,8 @@ def _parse_login(
 ) -> Login:
     credentials, _, hosts = netloc.rpartition("@")
     user, _, url_password = map(unquote, credentials.partition(":"))
-    query = dict(parse_qsl(query_text.replace("+", "%2B"), keep_blank_values=True))
+    pairs = parse_qsl(query_text.replace("+", "%2B"), keep_blank_values=True)
+    query = dict(pairs)
     user, url_password = query.pop("user", user), query.pop("password", url_password)
     if "{" in hosts or "{" in "".join(query) or PLACEHOLDER in "".join([*query.values(), url_password]):
         raise ConfigError(
@@ -112,9 +123,13 @@ def _parse_login(
     server = ",".join(f"{query.get('host', m[1].lower())}:{m[2] or port}" for m in matches if m)
     if family == "mysql":
         server = query.get("unix-socket", server)
-    options = tuple(
-        (key, Secret(value) if "password" in key.lower() else value) for key, value in query.items()
-    )
+    if family == "mongodb":
+        mongodb.check_options(pairs)
+        server = ",".join(sorted(server.split(",")))
+        pairs = [pair for pair in pairs if pair[0] in query]  # readPreferenceTags may come several times
+    else:
+        pairs = list(query.items())
+    options = tuple((key, Secret(value) if _SECRET_OPTION.search(key) else value) for key, value in pairs)
     return Login(driver, hosts, user or None, password or Secret(url_password) or None, options, server)
 
 

@@ -1,0 +1,233 @@
+"""A seat is one socket to one member: a PyMongo pool of size one, whose socket the pool can watch.
+
+A seat opens a socket only after the server has let go of its last, so an operation that was cancelled
+here and still runs there keeps counting. This and its neighbours rely on PyMongo's private names, which
+is why the `mongodb` extra allows one minor version.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import socket
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from time import monotonic
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+from pymongo import _csot
+from pymongo.asynchronous.pool import AsyncConnection
+from pymongo.asynchronous.pool import Pool as AsyncPool
+from pymongo.errors import AutoReconnect, NetworkTimeout
+from pymongo.synchronous.pool import Connection, Pool
+
+from forebay._drivers.link import Io
+from forebay._drivers.sockets import close_if_stranded
+
+_SERVER_GOES_FIRST = 1.0  # its error leaves the socket usable, and ours does not
+_SHORTEST_PATIENCE = 0.25
+_UNLIMITED_PATIENCE = 30.0  # for an abandoned operation that has no time limit
+
+
+async def result(call: Any) -> Any:
+    """What a call of either of PyMongo's two interfaces comes to."""
+    return await call if isinstance(call, Awaitable) else call
+
+
+class _Watch:
+    """A descriptor of our own, which outlives the driver's and so sees the server hang up."""
+
+    def __init__(self, conn: Any) -> None:
+        self._pid, self._driver_fd = os.getpid(), conn.conn.sock.fileno()
+        self.socket = socket.socket(fileno=os.dup(self._driver_fd))
+        self.poller = select.poll()
+        self.poller.register(self.socket, select.POLLIN)
+        self.conn = conn
+        self.busy_until = 0.0  # when the last command must have ended
+
+    def hang_up(self) -> None:
+        if self._pid == os.getpid():
+            with suppress(OSError):
+                self.socket.shutdown(socket.SHUT_WR)
+
+    async def ends_by(self, io: Io, deadline: float) -> bool:
+        # A copy, because a borrower and the pool may both be waiting.
+        with suppress(OSError), self.socket.dup() as own:
+            while monotonic() < deadline and await io.readable(own.fileno(), deadline):
+                with suppress(BlockingIOError):
+                    if not own.recv(1 << 16, socket.MSG_DONTWAIT):
+                        return True
+            return False
+        return True
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+        self.socket.close()
+
+    def disown(self) -> None:
+        with suppress(OSError):
+            if os.path.sameopenfile(self._driver_fd, self.socket.fileno()):
+                nothing = os.open(os.devnull, os.O_RDWR)
+                os.dup2(nothing, self._driver_fd, inheritable=False)
+                os.close(nothing)
+        self.socket.close()
+
+
+class _Connection:
+    """Every command passes here."""
+
+    watch: _Watch
+    seat: Seat
+    opts: Any
+    active: bool
+    more_to_come: bool
+    set_conn_timeout: Callable[[float | None], None]
+
+    def command(self, database: str, command: Any, *args: Any, **kwargs: Any) -> Any:
+        if (client := kwargs.get("client")) is not None:
+            client._check_command(database, command)
+        return super().command(database, command, *args, **kwargs)  # type: ignore[misc]
+
+    def apply_timeout(self, command: Any) -> Any:
+        """PyMongo's own `timeoutMS` would replace a caller's `maxTimeMS`, so it applies only on request."""
+        limit = self.seat.statement_timeout
+        if not limit or command is None or self.more_to_come or _csot.get_timeout() is not None:
+            asked = super().apply_timeout(command)  # type: ignore[misc]
+            self.watch.busy_until = monotonic() + (
+                asked + _SERVER_GOES_FIRST if asked else _UNLIMITED_PATIENCE
+            )
+            return asked
+        if "getMore" in command:  # the cursor has its limit; here maxTimeMS is a time to wait for data
+            limit += command.get("maxTimeMS", 0) / 1000
+        elif isinstance(own := command.get("maxTimeMS"), int | float):
+            limit = own / 1000
+        else:
+            command.setdefault("maxTimeMS", max(1, int(limit * 1000)))
+        self.set_conn_timeout(self.opts.socket_timeout or (limit + _SERVER_GOES_FIRST if limit else None))
+        self.watch.busy_until = monotonic() + (limit + _SERVER_GOES_FIRST if limit else _UNLIMITED_PATIENCE)
+        return None
+
+    def _close_conn(self) -> Any:
+        if not self.active:
+            self.watch.busy_until = 0.0
+        self.watch.hang_up()
+        return super()._close_conn()  # type: ignore[misc]
+
+
+class Seat:
+    """Stands in for PyMongo's `Server` as well as for its pool."""
+
+    connection_type: ClassVar[type]
+    description: Any
+    gen: Any
+    conns: Any
+    is_sdam: bool
+    is_writable: bool | None
+    ncursors: int
+
+    def __init__(self, io: Io, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.max_pool_size = 1
+        self.statement_timeout = 0.0
+        self._io = io
+        self._watch: _Watch | None = None
+        self._connecting = self._retired = False
+
+    @property
+    def pool(self) -> Seat:
+        return self
+
+    def follow(self, server: Any) -> None:
+        """Learn what the client's monitor knows of the member."""
+        self.description = description = server.description
+        self.gen = server.pool.gen  # so that whatever clears the client's pool clears this seat
+        if self.is_writable != description.is_writable:
+            self.is_writable = description.is_writable
+            for conn in list(self.conns):
+                conn.update_is_writable(self.is_writable)
+
+    def looks_alive(self) -> bool:
+        watch = self._watch
+        return watch is None or watch.conn.closed or not watch.poller.poll(0)
+
+    async def retire(self, patience: float) -> None:
+        """Close for good, in any state, and wait until the server has let go."""
+        self._retired = True
+        deadline = monotonic() + patience
+        while self._connecting and monotonic() < deadline:
+            await self._io.call(time.sleep, 0.002)
+        if (watch := self._watch) is None:
+            return
+        conn = watch.conn
+        try:
+            watch.hang_up()
+            if isinstance(conn, AsyncConnection):
+                close_if_stranded(conn.conn.conn[0])
+            if not conn.active or conn.pinned_cursor:  # else its user closes it, on seeing it end
+                with suppress(Exception):
+                    await self._io.within(result(conn.close_conn(None)), deadline)
+            await watch.ends_by(self._io, max(deadline, watch.busy_until))
+        finally:
+            watch.close()
+
+    def disown(self) -> None:
+        if self._watch is not None:
+            self._watch.disown()
+
+    async def _connect(self, connect: Callable[[Any], Any], handler: Any) -> Any:
+        def contribute_socket(conn: Any, completed_handshake: bool) -> None:
+            self._start_watching(conn)  # before the login, which may fail
+            handler.contribute_socket(conn, completed_handshake)
+
+        await self._outwait_last_socket()
+        self._connecting = True
+        try:
+            if self._retired:
+                raise AutoReconnect("the pool has closed this connection")
+            if handler is not None:
+                conn = await result(
+                    connect(SimpleNamespace(contribute_socket=contribute_socket, client=handler.client))
+                )
+            else:
+                self._start_watching(conn := await result(connect(None)))
+        finally:
+            self._connecting = False
+        if self._retired:
+            await result(conn.close_conn(None))
+            await self.retire(_SHORTEST_PATIENCE)
+            raise AutoReconnect("the pool has closed this connection")
+        return conn
+
+    async def _outwait_last_socket(self) -> None:
+        if (last := self._watch) is not None:
+            patient_until = max(last.busy_until, monotonic() + _SHORTEST_PATIENCE)
+            deadline = min(patient_until, _csot.get_deadline())
+            if not await last.ends_by(self._io, deadline) and deadline < patient_until:
+                raise NetworkTimeout("an interrupted operation is still running on the server")
+            last.close()
+            self._watch = None
+
+    def _start_watching(self, conn: Any) -> None:
+        conn.watch = self._watch = _Watch(conn)
+        conn.seat = self
+        conn.__class__ = self.connection_type
+
+
+class SyncSeat(Seat, Pool):
+    connection_type = type("Connection", (_Connection, Connection), {})
+
+    def connect(self, handler: Any = None) -> Any:
+        try:
+            self._connect(super().connect, handler).send(None)
+        except StopIteration as end:  # with threads no step suspends
+            return end.value
+
+
+class AsyncSeat(Seat, AsyncPool):
+    connection_type = type("AsyncConnection", (_Connection, AsyncConnection), {})
+
+    async def connect(self, handler: Any = None) -> Any:
+        return await self._connect(super().connect, handler)
