@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
 from time import monotonic
-from typing import Any
+from typing import Any, ClassVar
 from urllib.parse import quote, urlencode
 from weakref import WeakKeyDictionary
 
@@ -27,7 +27,7 @@ _CLOSING_TIME = 1.0
 class Clusters:
     """Those of one pool in one process."""
 
-    _of_runtime: WeakKeyDictionary[Io, Clusters] = WeakKeyDictionary()
+    _of_runtime: ClassVar[WeakKeyDictionary[Io, Clusters]] = WeakKeyDictionary()
 
     def __init__(self) -> None:
         self.lock = threading.Lock()

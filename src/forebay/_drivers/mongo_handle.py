@@ -16,6 +16,7 @@ from pymongo.synchronous.database import Database
 
 from forebay._drivers.link import released
 from forebay._drivers.mongo_guard import check_command, database_of, elsewhere
+from forebay._drivers.mongo_seats import refined
 from forebay._errors import Error
 
 if TYPE_CHECKING:
@@ -186,9 +187,5 @@ class AsyncLentDatabase(_Handle, AsyncDatabase[Any]):
     pass
 
 
-class EndedSession(_EndedSession, ClientSession):
-    pass
-
-
-class AsyncEndedSession(_EndedSession, AsyncClientSession):
-    pass
+EndedSession = refined(ClientSession, _EndedSession)
+AsyncEndedSession = refined(AsyncClientSession, _EndedSession)

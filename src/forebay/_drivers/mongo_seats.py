@@ -36,6 +36,11 @@ async def result(call: Any) -> Any:
     return await call if isinstance(call, Awaitable) else call
 
 
+def refined(base: type, mixin: type) -> type:
+    """A subclass that a live object can change to, for which its first base must have the same layout."""
+    return type(base.__name__, (type(base.__name__, (base,), {}), mixin, base), {})
+
+
 class _Watch:
     """A descriptor of our own, which outlives the driver's and so sees the server hang up."""
 
@@ -217,7 +222,7 @@ class Seat:
 
 
 class SyncSeat(Seat, Pool):
-    connection_type = type("Connection", (_Connection, Connection), {})
+    connection_type = refined(Connection, _Connection)
 
     def connect(self, handler: Any = None) -> Any:
         try:
@@ -227,7 +232,7 @@ class SyncSeat(Seat, Pool):
 
 
 class AsyncSeat(Seat, AsyncPool):
-    connection_type = type("AsyncConnection", (_Connection, AsyncConnection), {})
+    connection_type = refined(AsyncConnection, _Connection)
 
     async def connect(self, handler: Any = None) -> Any:
         return await self._connect(super().connect, handler)

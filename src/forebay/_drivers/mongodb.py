@@ -162,10 +162,7 @@ class MongoLink(Link):
     # Between leases
 
     def looks_alive(self) -> bool:
-        for seat in tuple(self._seats.values()):
-            if not seat.looks_alive():
-                return False
-        return True
+        return all(map(Seat.looks_alive, self._seats.values()))
 
     async def ping(self, deadline: float) -> None:
         await self._command("ping", ReadPreference.PRIMARY_PREFERRED, deadline)

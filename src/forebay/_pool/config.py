@@ -10,6 +10,7 @@ from forebay._core import Limits
 from forebay._drivers import adapter
 from forebay._errors import ConfigError
 from forebay._observe.log import logger
+from forebay._pool.mongodb import MongoNeeds
 from forebay._settings import SizeArguments, given_lanes, refuse_unknown, resolve
 from forebay._tenancy.routes import Source
 from forebay._tenancy.urls import Address
@@ -39,6 +40,7 @@ class Config:
             self.check_driver(source.template.address)
         if source.central_route is not None:
             self.check_driver(source.central_route.endpoint)
+        self._mongodb = MongoNeeds(source, self.options)
         self._environment = {name: value for name, value in os.environ.items() if name.startswith("FOREBAY_")}
         self._apply(arguments)
         self._announced = False
@@ -46,6 +48,12 @@ class Config:
 
     def check_driver(self, address: Address) -> None:
         adapter(address.login.driver, self.asynchronous)
+
+    def admit(self, address: Address) -> None:
+        """Check a lookup's answer. It may change `limits`."""
+        self.check_driver(address)
+        if self._mongodb.notice(address, self.settings):
+            self._apply(self._arguments)
 
     def announce(self) -> None:
         """Log the settings once. A pool may be built before logging is set up, so first use tries again."""
@@ -66,6 +74,7 @@ class Config:
         settings = resolve(
             arguments, self._environment, tenants=self.source.has_tenants, central=bool(central)
         )
+        settings = self._mongodb.adjust(settings)
         if central and settings.max_per_server and settings.max_per_server <= settings.central_connections:
             raise ConfigError("max_per_server must be above central_connections; raise it")
         self.limits = Limits(
