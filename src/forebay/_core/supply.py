@@ -16,7 +16,8 @@ from forebay._core.ranking import Ranking
 
 _FEWEST_CONNECTS, _MOST_CONNECTS = 2, 16
 _CONNECT_WORK = 0.004  # roughly the CPU in a connect; the rest is latency, which more connects can hide
-_LINE_CLEARS_IN = 0.5  # a line that would take longer gets more connects, and so more of a busy CPU
+# A line that would take longer gets one more connect. Any more would starve the queries of a busy CPU.
+_LINE_CLEARS_IN = 0.5
 _SHORTEST_TURN, _LONGEST_TURN = 0.005, 0.25
 _STALLED_AFTER = 1.0
 _MOST_HEDGES = 3
@@ -186,9 +187,8 @@ class Supply:
             places = 1
         elif len(server.connecting) >= places and server.unloaded_connect_time < inf:
             to_hide_latency = server.unloaded_connect_time / _CONNECT_WORK
-            to_clear_line = len(server.homeless.members) * server.connect_time / _LINE_CLEARS_IN
-            wanted = max(to_hide_latency, min(to_clear_line, self._budget.limit / 4))
-            places = min(_MOST_CONNECTS, max(places, round(wanted)))
+            line_is_long = len(server.homeless.members) * server.connect_time > places * _LINE_CLEARS_IN
+            places = min(_MOST_CONNECTS, max(places + line_is_long, round(to_hide_latency)))
         if len(server.connecting) < places:
             return True
         # Stuck connects give up their place, but may never fill the budget.

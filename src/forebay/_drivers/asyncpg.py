@@ -48,8 +48,8 @@ class _Handle(connection._ConnectionProxy):
     _transaction: Any
 
     def __del__(self) -> None:
-        if self._link is not None:
-            self._link.on_abandoned(self._token)
+        if (link := getattr(self, "_link", None)) is not None:
+            link.on_abandoned(self._token)
 
     def __repr__(self) -> str:
         return f"<asyncpg connection, {'lent by' if self._link else 'released to'} its pool>"
@@ -63,7 +63,7 @@ class _Handle(connection._ConnectionProxy):
         return self._link
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
+        if name.startswith("__") or name in _Handle.__slots__:
             raise AttributeError(name)
         link = self._live()
         value = getattr(self._raw, name)
@@ -333,7 +333,7 @@ class AsyncpgLink(PostgresLink):
 
     def lend(self, token: object) -> Any:
         handle = _Handle()
-        handle._link, handle._raw, handle._token = self, self.raw, token
+        handle._raw, handle._token, handle._link = self.raw, token, self
         return handle
 
     def take_back(self, handle: Any) -> None:

@@ -89,6 +89,8 @@ async def _wait_for_slot(lease: BaseLease, holder: int, started: float, deadline
                 "and this one's backlog is the longest"
             )
         if outcome is Outcome.UNREACHABLE:
+            if isinstance(ticket.cause, ConfigError):
+                raise ConfigError(*ticket.cause.args)
             raise explain.unavailable(ticket.failure, ticket.cause)
         if outcome is Outcome.UNKNOWN:
             raise _note_unknown(lease) from ticket.cause

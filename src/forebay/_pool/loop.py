@@ -1,4 +1,4 @@
-"""The runtime of `AsyncPool`. At rest it owns one timer and no task."""
+"""The runtime of `AsyncPool`. At rest it owns no task."""
 
 import asyncio
 import inspect
@@ -15,6 +15,7 @@ from forebay._pool.threads import Threads
 
 T = TypeVar("T")
 
+_COHORT = 0.1  # seconds of deadlines that share a timer
 _LAST_JOBS = 2.0  # how long the end of an event loop waits for them
 
 
@@ -27,6 +28,7 @@ class Loop:
         self._tend: Callable[[], float | None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._watch: AsyncGenerator[None, None] | None = None
+        self._cohorts: dict[float, dict[Any, float]] = {}  # wakers with their deadlines
         self._threads = Threads()
 
     def waker(self) -> Any:
@@ -40,11 +42,29 @@ class Loop:
                 pass
 
     async def wait(self, waker: Any, seconds: float) -> None:
-        timer = self.loop.call_later(seconds, self.wake, waker)
+        if seconds < 2 * _COHORT:
+            timer = self.loop.call_later(seconds, self.wake, waker)
+            try:
+                await waker
+            finally:
+                timer.cancel()
+            return
+        # Most waits end long before their deadline, so a cohort shares one timer until that is near.
+        deadline = monotonic() + seconds
+        index = deadline // _COHORT
+        cohort = self._cohorts.get(index)
+        if cohort is None:
+            cohort = self._cohorts[index] = {}
+            self.loop.call_later(seconds - _COHORT, self._disband, self._cohorts, index, context=Context())
+        cohort[waker] = deadline
         try:
             await waker
         finally:
-            timer.cancel()
+            del cohort[waker]
+
+    def _disband(self, cohorts: dict[float, dict[Any, float]], index: float) -> None:
+        for waker, deadline in cohorts.pop(index).items():
+            waker.get_loop().call_later(max(0.0, deadline - monotonic()), self.wake, waker)
 
     def spawn(self, job: Job, *args: object) -> None:
         task = self.loop.create_task(job(*args), name="forebay job", context=Context())
@@ -61,7 +81,7 @@ class Loop:
         if self._watch is not None:
             with suppress(StopIteration, RuntimeError):
                 self._watch.aclose().send(None)
-        self.tasks = set()
+        self.tasks, self._cohorts = set(), {}
         # `asyncio.run` closes the loop's generators last, which is our one chance to hang up on it.
         self._watch = self._until_shutdown(self.loop)
         try:
