@@ -16,6 +16,7 @@ How to write a page:
 - PostgreSQL's database `app` also has `orders`, `tenants(name, url)` with both tenants, and
   `notes(tenant, body)` with a row for each, under row-level security on the setting `app.tenant_id`.
   The role `app` may create databases, and may become the roles `r_acme` and `r_globex`.
+- Redis is `redis://cache`, and starts empty.
 - Each page starts with fresh data.
 """
 
@@ -73,7 +74,9 @@ class Servers:
 
     def rewrite(self, match):
         family, driver, host = match[1].replace("postgresql", "postgres"), match[2] or "", match[3]
-        assert re.fullmatch(r"(db[\w-]*|pgbouncer)(:\d+)?", host), f"{match[0]} is not a documented host"
+        assert re.fullmatch(r"(db[\w-]*|pgbouncer|cache)(:\d+)?", host), (
+            f"{match[0]} is not a documented host"
+        )
         server = self._server("pgbouncer" if host.startswith("pgbouncer") else family)
         return f"{match[1]}{driver}://{server.url('x').split('/')[2]}"
 
@@ -96,6 +99,9 @@ class Servers:
 
     def _prepare_pgbouncer(self):
         return self._stack.enter_context(testbed.PgBouncer(self._server("postgres"), "session"))
+
+    def _prepare_redis(self):
+        return self._stack.enter_context(testbed.Valkey())
 
     def _prepare_mysql(self):
         server = self._request.getfixturevalue("mysql")

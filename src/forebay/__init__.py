@@ -21,6 +21,7 @@ from forebay._errors import (
     UnknownTenant,
 )
 from forebay._observe.stats import LeaseStats, SiteStats, Stats
+from forebay._pool.directory import Directory
 from forebay._pool.owners import AsyncOwnerIndex, Owned, OwnerIndex
 from forebay._pool.pools import AsyncPool, Pool
 from forebay._pool.sweep_results import Progress, Sweep
@@ -33,6 +34,7 @@ __all__ = [
     "Pool",
     "AsyncPool",
     "Target",
+    "Directory",
     "tenant",
     "current_tenant",
     "logarithmic",

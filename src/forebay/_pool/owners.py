@@ -92,18 +92,19 @@ class BaseOwnerIndex(Generic[T]):
         if store in ("", ":memory:"):
             raise ConfigError("store= is a Redis URL, or a file that the processes share")
         self._store: Store = RedisStore(str(store), _REDIS_TIMEOUT) if is_url else FileStore(store)
-        self._searches: PerProcess[dict[bytes, _Search]] = PerProcess(dict)
+        self._searches: PerProcess[dict[object, _Search]] = PerProcess(dict)
 
     async def _find(self, key: Key) -> Owned[T] | None:
         engine = self._engine()
         entry, missed = await self._read(self._slot("key", key), self._slot("unknown", key))
-        if (owned := await self._ask(_owner(entry), key)) or missed or not self._permits:
+        owned = await self._ask(_owner(entry), key)
+        if owned or missed == _miss(entry) or not self._permits:
             return owned
-        searches, slot = self._searches.get(), self._slot("key", key)
+        searches, slot = self._searches.get(), (engine.runtime.loop, self._slot("key", key))
         own = _Search(Signal(engine.runtime, monotonic))
         if (search := searches.setdefault(slot, own)) is own:
             try:
-                engine.runtime.spawn(self._run_search, own, key, entry)
+                engine.runtime.spawn(self._run_search, own, slot, key, entry)
             except BaseException:
                 searches.pop(slot, None)
                 raise
@@ -140,13 +141,13 @@ class BaseOwnerIndex(Generic[T]):
             return None
         return Owned(name, value) if value else None
 
-    async def _run_search(self, search: _Search, key: Key, stale: bytes | None) -> None:
+    async def _run_search(self, search: _Search, slot: object, key: Key, stale: bytes | None) -> None:
         try:
             search.owner = await self._search_or_join(key, stale)
         except BaseException as error:
             search.error = error
         finally:
-            self._searches.get().pop(self._slot("key", key), None)
+            self._searches.get().pop(slot, None)
             search.done = True
             search.ended.fire()
 
@@ -159,14 +160,14 @@ class BaseOwnerIndex(Generic[T]):
             entry, missed = await self._read(self._slot("key", key), self._slot("unknown", key))
             if entry != stale and _owner(entry) is not None:
                 return _owner(entry)
-            if missed:
+            if missed == _miss(entry):
                 return None
             await self._take_permit()
             owner = await self._visit_all(key, lock, token)
+            mended = _entry(owner) if owner else entry if _is_recent(entry) else None
+            await self._swap(self._slot("key", key), entry, mended)
             if owner is None and self._miss_ttl:
-                await self._swap(self._slot("unknown", key), None, b"1", self._miss_ttl)
-            if owner is not None or not _is_recent(entry):
-                await self._swap(self._slot("key", key), entry, _entry(owner) if owner else None)
+                await self._swap(self._slot("unknown", key), missed, _miss(mended), self._miss_ttl)
             return owner
         finally:
             with suppress(Unavailable):
@@ -268,6 +269,11 @@ class AsyncOwnerIndex(BaseOwnerIndex[T]):
 
 def _entry(owner: str) -> bytes:
     return f"{_FORMAT} {time.time():.6f} {owner}".encode()
+
+
+def _miss(entry: bytes | None) -> bytes:
+    """A miss names the entry that it was found with, so that a later claim voids it."""
+    return b"%d %s" % (_FORMAT, entry or b"")
 
 
 def _parse(entry: bytes | None) -> tuple[float, str | None]:

@@ -17,8 +17,10 @@ from forebay._observe.sites import Sites
 from forebay._observe.stats import Stats
 from forebay._pool import explain, forks
 from forebay._pool.config import Config
+from forebay._pool.directory import Directory
 from forebay._pool.drain import AsyncDrain, Drain
 from forebay._pool.engine import Engine
+from forebay._pool.invalidations import DirectoryEngine
 from forebay._pool.lease import AsyncLease, BaseLease, Lease
 from forebay._pool.owners import AsyncOwnerIndex, IndexArguments, OwnerIndex, TenantSource
 from forebay._pool.patience import AsyncPatientLease, PatientLease, current_patience, visits
@@ -62,8 +64,15 @@ class BasePool:
         password: str | PasswordProvider | None = None,
         options: Mapping[str, Any] | None = None,
         on_connect: Callable[[Any], object] | None = None,
+        directory: Directory | None = None,
         **limits: Unpack[SettingArguments],
     ) -> None:
+        self._engines: dict[int, Engine] = {}  # by process id
+        self._directory = directory
+        if directory is not None:
+            if not isinstance(directory, Directory) or not callable(url):
+                raise ConfigError("directory= takes a forebay.Directory, for a pool with a lookup function")
+            url = directory._before(url, self._engines, self._asynchronous)
         source = Source(
             url, Target("", schema=schema, role=role, settings=settings, password=password), central
         )
@@ -71,7 +80,6 @@ class BasePool:
         self._only_route = source.only_route
         self._lease_type: type[BaseLease] = AsyncLease if self._asynchronous else Lease
         self._sites = Sites()
-        self._engines: dict[int, Engine] = {}  # by process id
         self._engine: Engine | None = None
         self._closed = False
         weakref.finalize(self, _close_orphans, self._engines).atexit = False
@@ -175,7 +183,8 @@ class BasePool:
         if self._engine is not None:
             forks.disown_inherited()
             self._sites = Sites()
-        fresh = Engine(self._config)
+        shared = self._directory
+        fresh = DirectoryEngine(self._config, shared._channel.get()) if shared else Engine(self._config)
         fresh.closed = self._closed
         self._engine = engine = self._engines.setdefault(
             pid, fresh

@@ -115,6 +115,9 @@ class RedisStore(Store):
         with self._client(insist=True) as client:
             client.pipeline().delete(key).publish(channel, message).execute()
 
+    def is_resting(self) -> bool:
+        return time.monotonic() < self._resting_until
+
     def own_connection(self) -> Any:
         """One that is not yet open, and that never reconnects unnoticed while it is read."""
         connections = self._clients.get().connection_pool
@@ -123,7 +126,7 @@ class RedisStore(Store):
     @contextmanager
     def _client(self, *, insist: bool = False) -> Iterator[Any]:
         """After a failure calls fail at once for a while, so that a silent server delays few of them."""
-        if time.monotonic() < self._resting_until and not insist:
+        if self.is_resting() and not insist:
             raise Unavailable("Redis failed a moment ago")
         try:
             yield self._clients.get()
