@@ -125,7 +125,7 @@ class Lookups:
             if answer is None:
                 raise unknown(flight.name)
             route = source.accept(flight.name, answer)
-            engine.config.check_driver(route.endpoint)
+            engine.config.admit(route.endpoint)
         except (Exception, CancelledError) as failure:  # the function may await something that is cancelled
             route, error = None, failure
         finally:
@@ -141,6 +141,8 @@ class Lookups:
         now: float,
     ) -> None:
         self._running.pop(flight, None)
+        if scheduler.limits is not self._engine.config.limits:
+            scheduler.resize(self._engine.config.limits, now)
         if flight.done:
             return
         routes = self._engine.routes

@@ -15,7 +15,7 @@ from forebay._core import BACKGROUND, Scheduler
 from forebay._errors import ConfigError
 from forebay._observe.sites import Sites
 from forebay._observe.stats import Stats
-from forebay._pool import explain, forks
+from forebay._pool import explain, forks, mongodb
 from forebay._pool.config import Config
 from forebay._pool.directory import Directory
 from forebay._pool.drain import AsyncDrain, Drain
@@ -273,6 +273,10 @@ class Pool(BasePool, Generic[C]):
         rows: list[Any] = self.connection(tenant, lane=lane, timeout=timeout).run(sql, params, "all")
         return rows
 
+    def provision(self, tenant: TenantId | None = None) -> None:
+        """Create a tenant's MongoDB database, which no other call will do. Safe to repeat."""
+        drive(mongodb.provision(self.connection(tenant), asynchronous=False))
+
     def drain(self, tenant: TenantId | None = None, *, timeout: float = _DRAIN_TIMEOUT) -> Drain[C]:
         """Block the tenant's new leases, wait for current ones, close its connections, hold the block."""
         drain: Drain[C] = Drain(self, self._name(tenant), _check_timeout(timeout))
@@ -372,6 +376,10 @@ class AsyncPool(BasePool, Generic[A]):
     ) -> Coroutine[Any, Any, list[Any]]:
         """Run and commit one statement. Returns its rows."""
         return self.connection(tenant, lane=lane, timeout=timeout).run(sql, params, "all")
+
+    async def provision(self, tenant: TenantId | None = None) -> None:
+        """Create a tenant's MongoDB database, which no other call will do. Safe to repeat."""
+        await mongodb.provision(self.connection(tenant), asynchronous=True)
 
     def drain(self, tenant: TenantId | None = None, *, timeout: float = _DRAIN_TIMEOUT) -> AsyncDrain[A]:
         """Block the tenant's new leases, wait for current ones, close its connections, hold the block."""
