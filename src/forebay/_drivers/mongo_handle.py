@@ -5,6 +5,7 @@ lease gets a client of its own: a subclass instance that shares its link's `__di
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
@@ -113,13 +114,20 @@ class Lent(Seated):
         check_command(self._name, database, command)
 
     def _run_operation(self, operation: Any, run_with_conn: Any, address: Any = None) -> Any:
-        if getattr(operation, "limit", -1) != -1:  # not `find_one`, which leaves nothing to read
+        if operation.name == "getMore":
+            run_with_conn = partial(_get_more, run_with_conn)
+        elif operation.limit != -1:  # not `find_one`, which leaves nothing to read
             self._live().cursors.add(run_with_conn.__self__)
         return super()._run_operation(operation, run_with_conn, address)
 
     def _retryable_read(self, func: Any, read_pref: Any, session: Any, *args: Any, **kwargs: Any) -> Any:
         # PyMongo decides on retrying before it looks for a bound session.
         return super()._retryable_read(func, read_pref, session or self._get_bound_session(), *args, **kwargs)
+
+
+def _get_more(run_with_conn: Any, conn: Any, operation: Any, read_preference: Any) -> Any:
+    conn.awaits = (operation.max_await_time_ms or 1000) / 1000
+    return run_with_conn(conn, operation, read_preference)
 
 
 class _Admin(_Mixin):  # type: ignore[misc]

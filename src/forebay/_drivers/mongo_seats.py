@@ -13,6 +13,7 @@ import socket
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from math import inf
 from time import monotonic
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -28,7 +29,8 @@ from forebay._drivers.sockets import close_if_stranded
 
 _SERVER_GOES_FIRST = 1.0  # its error leaves the socket usable, and ours does not
 _SHORTEST_PATIENCE = 0.25
-_UNLIMITED_PATIENCE = 30.0  # for an abandoned operation that has no time limit
+_LONGEST_PATIENCE = 300.0  # with an abandoned operation, whose server may have vanished
+_LONGEST_LIMIT = 2_000_000.0
 
 
 async def result(call: Any) -> Any:
@@ -86,6 +88,7 @@ class _Connection:
 
     watch: _Watch
     seat: Seat
+    awaits = 0.0  # how long the next getMore asks the server to wait for data
     opts: Any
     active: bool
     more_to_come: bool
@@ -96,24 +99,23 @@ class _Connection:
             client._check_command(database, command)
         return super().command(database, command, *args, **kwargs)  # type: ignore[misc]
 
-    def apply_timeout(self, command: Any) -> Any:
+    def apply_timeout(self, cmd: Any) -> Any:
         """PyMongo's own `timeoutMS` would replace a caller's `maxTimeMS`, so it applies only on request."""
-        limit = self.seat.statement_timeout
-        if not limit or command is None or self.more_to_come or _csot.get_timeout() is not None:
-            asked = super().apply_timeout(command)  # type: ignore[misc]
-            self.watch.busy_until = monotonic() + (
-                asked + _SERVER_GOES_FIRST if asked else _UNLIMITED_PATIENCE
-            )
-            return asked
-        if "getMore" in command:  # the cursor has its limit; here maxTimeMS is a time to wait for data
-            limit += command.get("maxTimeMS", 0) / 1000
-        elif isinstance(own := command.get("maxTimeMS"), int | float):
-            limit = own / 1000
+        seat, asked = self.seat, None
+        limit = seat.statement_timeout
+        if not limit or self.more_to_come or _csot.get_timeout() is not None:
+            limit = asked = super().apply_timeout(cmd)  # type: ignore[misc]
         else:
-            command.setdefault("maxTimeMS", max(1, int(limit * 1000)))
-        self.set_conn_timeout(self.opts.socket_timeout or (limit + _SERVER_GOES_FIRST if limit else None))
-        self.watch.busy_until = monotonic() + (limit + _SERVER_GOES_FIRST if limit else _UNLIMITED_PATIENCE)
-        return None
+            if cmd is None or "getMore" in cmd:  # the server applies the limit of the cursor's first command
+                limit = max(limit, seat.longest_asked) + self.awaits
+            elif isinstance(own := cmd.get("maxTimeMS"), int | float):
+                limit = own / 1000 or _LONGEST_LIMIT
+                seat.longest_asked = max(seat.longest_asked, limit)
+            else:
+                cmd.setdefault("maxTimeMS", max(1, int(limit * 1000)))
+            self.set_conn_timeout(self.opts.socket_timeout or limit + _SERVER_GOES_FIRST)
+        self.watch.busy_until = monotonic() + min((limit or inf) + _SERVER_GOES_FIRST, _LONGEST_PATIENCE)
+        return asked
 
     def _close_conn(self) -> Any:
         if not self.active:
@@ -136,7 +138,7 @@ class Seat:
     def __init__(self, io: Io, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.max_pool_size = 1
-        self.statement_timeout = 0.0
+        self.statement_timeout = self.longest_asked = 0.0
         self._io = io
         self._watch: _Watch | None = None
         self._connecting = self._retired = False
