@@ -29,6 +29,8 @@ _IDLE, _ACTIVE = pq.TransactionStatus.IDLE.value, pq.TransactionStatus.ACTIVE.va
 _IN_TRANSACTION = (pq.TransactionStatus.INTRANS, pq.TransactionStatus.INERROR)
 _OK = pq.ConnStatus.OK.value
 _INTERVAL = 0.1
+# On the path of every query, where `super()` would cost a microsecond in all.
+_wait, _wait_async = psycopg.Connection.wait, psycopg.AsyncConnection.wait
 _new = object.__new__
 _leaves_state = POSTGRESQL.leaves_state
 
@@ -39,10 +41,10 @@ class _Released:
     def close(self) -> None:
         pass
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        raise released()
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("close", "closed") or (name.startswith("__") and name != "__dict__"):
+            return object.__getattribute__(self, name)
+        raise released() if name != "__dict__" else AttributeError(name)
 
     def __enter__(self, *_: object) -> None:
         raise released()
@@ -140,11 +142,11 @@ class _Handle:
 
 
 class _SyncHandle(_Handle, psycopg.Connection[Any]):  # type: ignore[misc, override]
-    def wait(self, *args: Any, **kwargs: Any) -> Any:
+    def wait(self, gen: Any, interval: float = _INTERVAL, timeout: float | None = None) -> Any:
         link = self._link
         link.enter()
         try:
-            return super().wait(*args, **kwargs)
+            return _wait(self, gen, interval, timeout)
         except BaseException as error:
             link.note_error(error)
             raise
@@ -153,11 +155,11 @@ class _SyncHandle(_Handle, psycopg.Connection[Any]):  # type: ignore[misc, overr
 
 
 class _AsyncHandle(_Handle, psycopg.AsyncConnection[Any]):  # type: ignore[misc, override]
-    async def wait(self, *args: Any, **kwargs: Any) -> Any:
+    async def wait(self, gen: Any, interval: float = _INTERVAL, timeout: float | None = None) -> Any:
         link = self._link
         link.enter()
         try:
-            return await super().wait(*args, **kwargs)
+            return await _wait_async(self, gen, interval, timeout)
         except BaseException as error:
             link.note_error(error)
             raise
@@ -313,7 +315,6 @@ class _PsycopgLink(PostgresLink):
         if type(handle) is self._released_type:
             return
         handle.__class__ = self._released_type
-        handle.__dict__.clear()
         self._began = False
         if self.unread_statement:
             self.dirty, self.unread_statement = True, False

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from forebay._pool.lease import BaseLease
 
 _LONGEST_PING = 1.0
+_USUAL_WAKING = 0.05
 # A slot granted at the last moment gets this long for its round trip, or overload would close sound sockets.
 _SHORTEST_ROUND_TRIP = 0.2
 
@@ -35,9 +36,11 @@ async def acquire(lease: BaseLease, holder: int) -> None:
         slot = lease.slot or await _wait_for_slot(lease, holder, started, deadline, again)
         pooled: Pooled = slot.payload
         now = monotonic()
-        if pooled.ready_for is slot.flow and not pooled.needs_ping(now):
+        # A short delay in waking up is no cause for a check, which under load would only add to it.
+        needs_ping = pooled.needs_ping(slot.since if now - slot.since < _USUAL_WAKING else now)
+        if pooled.ready_for is slot.flow and not needs_ping:
             break
-        failure = await _prepare(lease, slot, pooled, deadline)
+        failure = await _prepare(lease, slot, pooled, deadline, needs_ping)
         now = monotonic()
         if failure is None:
             break
@@ -162,7 +165,9 @@ def _note_unknown(lease: BaseLease) -> Exception:
     return unknown(lease.tenant)
 
 
-async def _prepare(lease: BaseLease, slot: Slot, pooled: Pooled, deadline: float) -> Exception | None:
+async def _prepare(
+    lease: BaseLease, slot: Slot, pooled: Pooled, deadline: float, needs_ping: bool
+) -> Exception | None:
     """Check and bind. Returns the failure if another connection may do better, and raises if none will."""
     engine, link, flow = lease.engine, pooled.link, slot.flow
     assert flow is not None
@@ -174,7 +179,7 @@ async def _prepare(lease: BaseLease, slot: Slot, pooled: Pooled, deadline: float
         link.fault = Fault.WORN
         return ConnectionAbortedError("the connection cannot serve another tenant")
     try:
-        if pooled.needs_ping(now):
+        if needs_ping:
             await link.ping(now + max(_SHORTEST_ROUND_TRIP, min(_LONGEST_PING, (deadline - now) / 2)))
             pooled.note_answer()
         deadline = max(deadline, monotonic() + _SHORTEST_ROUND_TRIP)
