@@ -74,7 +74,8 @@ class MongoBackend(Backend):
 
     async def running(self, verb, count=1):
         match = {"$match": {f"command.{verb}": {"$in": ["item", "owner"]}}}
-        await until(lambda: len(list(self.root.admin.aggregate([{"$currentOp": {}}, match]))) == count)
+        pipeline = [{"$currentOp": {"allUsers": True}}, match]
+        await until(lambda: len(list(self.root.admin.aggregate(pipeline))) == count)
 
 
 async def owner(subject, tenant=None, **arguments):
@@ -95,7 +96,9 @@ def observed(server):
             client[f"tenant_{tenant}"].command("create", "item")
     with contextlib.ExitStack() as stack:
         login = {"username": "root", "password": server.passwords["app"], "maxPoolSize": 1}
-        yield [stack.enter_context(member.client(**login)) for member in server.members]
+        yield [
+            stack.enter_context(member.client(**login, heartbeatFrequencyMS=500)) for member in server.members
+        ]
 
 
 @contextlib.asynccontextmanager

@@ -74,7 +74,7 @@ async def test_a_dead_server_is_unavailable_and_a_restarted_one_serves_again(res
         await asyncio.to_thread(backend.server.start)
         await release(await subject.fill("abc", timeout=20))
         await visit(subject, TENANTS)
-        assert backend.sockets() == 4
+        await until(lambda: backend.sockets() == 4)  # the observer's monitor has to come back too
 
 
 async def test_a_child_neither_uses_nor_closes_its_parents_sockets(backend):

@@ -133,6 +133,7 @@ class Seat:
     conns: Any
     is_sdam: bool
     is_writable: bool | None
+    max_pool_size: Any
     ncursors: int
 
     def __init__(self, io: Io, *args: Any, **kwargs: Any) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import ssl
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -165,6 +164,8 @@ class MongoLink(Link):
         return all(map(Seat.looks_alive, self._seats.values()))
 
     async def ping(self, deadline: float) -> None:
+        if not self._client.topology_description.has_known_servers:  # PyMongo would wait for one
+            raise ConnectionFailure("no member of the cluster answers")
         await self._command("ping", ReadPreference.PRIMARY_PREFERRED, deadline)
 
     async def finds(self, address: Address, deadline: float) -> bool:
@@ -252,8 +253,8 @@ class MongoLink(Link):
         sessions, self.sessions = self.sessions, []
         for session in sessions:
             if session.in_transaction:
-                ours = copy.copy(session)
-                ours._client = self._client
+                ours = object.__new__(type(session))
+                ours.__dict__ = {**session.__dict__, "_client": self._client}
                 self._sessions_to_end.append(ours)
             elif not session.has_ended:
                 self._client._return_server_session(session._server_session)
