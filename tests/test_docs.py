@@ -16,6 +16,7 @@ How to write a page:
 - PostgreSQL's database `app` also has `orders`, `tenants(name, url)` with both tenants, and
   `notes(tenant, body)` with a row for each, under row-level security on the setting `app.tenant_id`.
   The role `app` may create databases, and may become the roles `r_acme` and `r_globex`.
+- MongoDB is `mongodb://app@db/...`, a replica set where only `tenant_initech` may be created.
 - Redis is `redis://cache`, and starts empty.
 - Each page starts with fresh data.
 """
@@ -102,6 +103,11 @@ class Servers:
 
     def _prepare_redis(self):
         return self._stack.enter_context(testbed.Valkey())
+
+    def _prepare_mongodb(self):
+        server = self._request.getfixturevalue("mongo_replica_set")
+        self._stack.callback(self._stack.enter_context(server.admin()).drop_database, "tenant_initech")
+        return server
 
     def _prepare_mysql(self):
         server = self._request.getfixturevalue("mysql")

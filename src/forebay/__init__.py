@@ -26,7 +26,7 @@ from forebay._pool.owners import AsyncOwnerIndex, Owned, OwnerIndex
 from forebay._pool.pools import AsyncPool, Pool
 from forebay._pool.sweep_results import Progress, Sweep
 from forebay._settings import Settings, logarithmic
-from forebay._tenancy.context import current_tenant, tenant
+from forebay._tenancy.context import carry, current_tenant, tenant
 from forebay._tenancy.routing import replica_for
 from forebay._tenancy.targets import Target
 
@@ -37,6 +37,7 @@ __all__ = [
     "Directory",
     "tenant",
     "current_tenant",
+    "carry",
     "logarithmic",
     "replica_for",
     "Sweep",

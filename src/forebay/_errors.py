@@ -1,6 +1,7 @@
 """The pool's errors. Applications show them to clients, so no message holds a password, a host or
 another tenant's name. Query errors stay the driver's own."""
 
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 
@@ -8,15 +9,28 @@ class Error(Exception):
     """The base of every error that the pool raises."""
 
 
+# Web frameworks turn an exception into a 500 before any middleware sees it, so the middleware looks here.
+refusals: ContextVar[list[Error] | None] = ContextVar("forebay.refusals", default=None)
+
+
+class Refusal(Error):
+    """An error that has an HTTP status of its own."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        if (latest := refusals.get()) is not None:
+            latest[:] = [self]
+
+
 class ConfigError(Error):
     """A setting, URL or call cannot work. The message says how to mend it."""
 
 
-class NoTenant(Error):
+class NoTenant(Refusal):
     """The pool has tenants and none was named."""
 
 
-class UnknownTenant(Error):
+class UnknownTenant(Refusal):
     """No such tenant exists, or the name cannot be a tenant's."""
 
 
@@ -24,7 +38,7 @@ class TenantMismatch(Error):
     """Something that belongs to one tenant was used under another."""
 
 
-class Overloaded(Error):
+class Overloaded(Refusal):
     """The queue is full, and this request belonged to the longest backlog."""
 
 
@@ -36,7 +50,7 @@ class OwnerConflict(Error):
     """Two tenants claim one key of an owner index."""
 
 
-class Unavailable(Error):
+class Unavailable(Refusal):
     """The tenant's database cannot be reached. `__cause__` holds the driver's error."""
 
 
@@ -44,7 +58,7 @@ class ConnectionReleased(Error):
     """A connection, or something made from it, was used after its lease ended."""
 
 
-class PoolClosed(Error):
+class PoolClosed(Refusal):
     """The pool has been closed."""
 
 
@@ -62,7 +76,7 @@ class Holders:
     in_database: float
 
 
-class AcquireTimeout(Error):
+class AcquireTimeout(Refusal):
     """No connection came within the deadline."""
 
     def __init__(

@@ -15,7 +15,7 @@ from forebay._core import BACKGROUND, Scheduler
 from forebay._errors import ConfigError
 from forebay._observe.sites import Sites
 from forebay._observe.stats import Stats
-from forebay._pool import explain, forks, mongodb
+from forebay._pool import explain, forks, mongodb, scopes
 from forebay._pool.config import Config
 from forebay._pool.directory import Directory
 from forebay._pool.drain import AsyncDrain, Drain
@@ -23,12 +23,12 @@ from forebay._pool.engine import Engine
 from forebay._pool.invalidations import DirectoryEngine
 from forebay._pool.lease import AsyncLease, BaseLease, Lease
 from forebay._pool.owners import AsyncOwnerIndex, IndexArguments, OwnerIndex, TenantSource
-from forebay._pool.patience import AsyncPatientLease, PatientLease, current_patience, visits
+from forebay._pool.patience import current_patience, visits
 from forebay._pool.runtime import drive
 from forebay._pool.sweep_results import Sweep, SweepArguments
 from forebay._pool.sweeps import Sweeper, Tenants
 from forebay._settings import SettingArguments, Settings, SizeArguments, refuse_unknown
-from forebay._tenancy.context import TenantId, check_name, current, name_of
+from forebay._tenancy.context import ScopedName, TenantId, check_name, current, current_tenant, name_of
 from forebay._tenancy.routes import Lookup, Source
 from forebay._tenancy.targets import Target
 from forebay._tenancy.urls import PasswordProvider
@@ -132,11 +132,15 @@ class BasePool:
             self._name(tenant)
         if timeout is not None:
             _check_timeout(timeout)
-        lease = self._lease_type()
-        if visits and current_patience.get() is not None:
-            lane = BACKGROUND if lane is None else lane
-            if timeout is None:
-                lease = AsyncPatientLease() if self._asynchronous else PatientLease()
+        if visits:  # some sweep, scope or test is watching
+            if type(tenant) is ScopedName:
+                tenant = tenant.live
+            in_sweep = current_patience.get() is not None
+            if in_sweep and lane is None:
+                lane = BACKGROUND
+            lease = scopes.new_lease(self._asynchronous, patient=in_sweep and timeout is None)
+        else:
+            lease = self._lease_type()
         lease.pool = self
         lease.tenant = tenant
         lease.route = route
@@ -165,7 +169,7 @@ class BasePool:
 
     def _name(self, tenant: TenantId | None) -> str:
         if self._only_route is None:
-            name = name_of(current.get() if tenant is None else tenant)
+            name = name_of(current_tenant() if tenant is None else tenant)
             check_name(name)
             return name
         if tenant is not None:

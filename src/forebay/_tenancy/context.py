@@ -1,18 +1,31 @@
 """The current tenant, and which names a tenant may have."""
 
+import functools
+import inspect
 import re
-from contextvars import ContextVar, Token
+from collections.abc import Callable
+from contextvars import ContextVar, Token, copy_context
+from typing import Any, ParamSpec, TypeVar, cast
 from uuid import UUID
 
 from forebay._errors import NoTenant, UnknownTenant
 
 TenantId = str | int | UUID
+P = ParamSpec("P")
+T = TypeVar("T")
 
 LONGEST_NAME = 63  # bytes; PostgreSQL cuts names there, which would merge two tenants
 # What could restructure a path or URL that a lookup function builds around the name.
 _STRUCTURAL = re.compile(r"[/\\?#%{}]|^[.\s]|[.\s]$")
 
+# Read it through `current_tenant`, since it may hold a `ScopedName` that has expired.
 current: ContextVar[str | None] = ContextVar("forebay.tenant", default=None)
+
+
+class ScopedName(str):
+    """The tenant of one request or job. Copies of its context may outlive it, and then have no tenant."""
+
+    live: str | None
 
 
 def name_of(tenant: object) -> str:
@@ -42,8 +55,9 @@ def unknown(name: str) -> UnknownTenant:
 
 
 def current_tenant() -> str | None:
-    """The tenant named by the innermost `forebay.tenant` block, if there is one."""
-    return current.get()
+    """The tenant of the innermost `forebay.tenant` block, request or job, if there is one."""
+    name = current.get()
+    return name.live if type(name) is ScopedName else name
 
 
 class tenant:
@@ -69,3 +83,22 @@ class tenant:
                 continue
             self._tokens.remove(token)
             return
+
+
+def carry(function: Callable[P, T]) -> Callable[P, T]:
+    """Tie a function to the current tenant, to be called on another thread or after the request has ended."""
+    name, context = current_tenant(), copy_context()
+    context.run(current.set, name)
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return context.copy().run(function, *args, **kwargs)
+
+    @functools.wraps(function)
+    async def wait(*args: P.args, **kwargs: P.kwargs) -> Any:
+        with tenant(name):
+            return await cast(Any, function)(*args, **kwargs)
+
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError("a generator runs as the tenant of whoever iterates it; carry that function instead")
+    return cast(Callable[P, T], wait) if inspect.iscoroutinefunction(function) else call

@@ -1,0 +1,188 @@
+"""A request from its admission to its record, whatever the protocol."""
+
+import json
+import logging
+import math
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from http import HTTPStatus
+from time import monotonic
+from typing import Any, Generic, TypeVar
+
+from forebay._core import Reason, Ticket
+from forebay._errors import ConfigError, NoTenant, PoolClosed, Refusal, UnknownTenant
+from forebay._observe.log import logger
+from forebay._pool.pools import BasePool, _check_timeout
+from forebay._pool.scopes import Scope
+from forebay._tenancy.context import TenantId, check_name, name_of
+from forebay._web.gate import Gate
+from forebay._web.sources import Request
+
+App = TypeVar("App")
+
+# Starlette has 40 worker threads. Fewer requests than that may wait for a connection, so that those
+# which hold one always find a thread to finish on.
+_SPARE_PERMITS = 32
+_TENANT_SHARE = 0.8
+
+
+@dataclass(frozen=True, slots=True)
+class RequestRecord:
+    """One finished request. Times are in seconds, and the last three are sums over its leases."""
+
+    method: str
+    path: str
+    route: str | None  # the pattern that matched, if the framework tells
+    status: int | None  # None if no response began
+    tenant: str | None
+    tenants: frozenset[str]  # those whose connections it held
+    leases: int
+    queued: float  # at the gate
+    waited: float
+    held: float
+    in_database: float
+
+
+class Answer:
+    """A response of the middleware's own. It says no more than its status."""
+
+    def __init__(self, status: int) -> None:
+        self.status, self.phrase = status, HTTPStatus(status).phrase
+        self.body = json.dumps({"detail": self.phrase}).encode()
+        self.headers = [
+            ("content-type", "application/json"),
+            ("content-length", str(len(self.body))),
+            ("cache-control", "no-store"),
+            *([("retry-after", "1")] if status == 503 else []),
+        ]
+
+
+class Middleware(Generic[App]):
+    def __init__(
+        self,
+        app: App,
+        *,
+        pool: BasePool,
+        tenant: Callable[[Request], TenantId | Awaitable[TenantId | None] | None] | None,
+        concurrency: int | None = None,
+        max_per_tenant: int | None = None,
+        max_waiting: int | None = None,
+        max_wait: float | None = None,
+        ready_path: str | None = None,
+        on_request: Callable[[RequestRecord], object] | None = None,
+    ) -> None:
+        if not isinstance(pool, BasePool):
+            raise ConfigError(f"pool= takes a forebay.Pool or AsyncPool, not a {type(pool).__name__}")
+        if tenant is not None and not callable(tenant):
+            raise ConfigError('tenant= takes a source such as from_header("x-tenant"), a function, or None')
+        settings = pool.settings
+        surely_lent = min(settings.max_connections - settings.central_connections, *settings.tenant_caps())
+        permits = _count("concurrency", concurrency, int(surely_lent) + _SPARE_PERMITS, least=1)
+        share = math.ceil(permits * _TENANT_SHARE) if tenant else permits
+        self.app = app
+        self._pool, self._source = pool, tenant or (lambda _: None)
+        self._ready_path, self._on_request = ready_path, on_request
+        self._stopping = False
+        self._gate = Gate(
+            permits,
+            min(permits, _count("max_per_tenant", max_per_tenant, share, least=1)),
+            _count("max_waiting", max_waiting, settings.max_waiting, least=0),
+            settings.acquire_timeout if max_wait is None else _check_timeout(max_wait, "max_wait"),
+        )
+
+    @property
+    def ready(self) -> bool:
+        """Load and tenants' outages do not count: they would take every replica out at once."""
+        return not (self._stopping or self._pool.closed)
+
+    def _readiness(self, request: Request) -> Answer | None:
+        return Answer(200 if self.ready else 503) if request.path == self._ready_path else None
+
+    async def _hang_up(self) -> None:
+        """Close each connection as it comes free. The pool stays usable, as tests start an app many times."""
+        self._stopping = True
+        engine = self._pool._running()
+        if engine.scheduler.slots:
+            engine.start()
+            engine.retire(lambda _: True, Reason.SHUTDOWN)
+            deadline = monotonic() + self._pool.settings.acquire_timeout
+            await engine.changed.until(lambda: not engine.scheduler.slots, deadline)
+
+
+class Exchange(Scope):
+    """One request."""
+
+    def __init__(self, middleware: Middleware[Any], request: Request) -> None:
+        super().__init__()
+        self.request = request
+        self.status: int | None = None
+        self._middleware, self._gate = middleware, middleware._gate
+        self._ticket: Ticket | None = None
+        self._queued = 0.0
+
+    def identify(self, tenant: object) -> None:
+        if not self._middleware.ready:
+            raise PoolClosed("the server is shutting down")
+        if tenant is not None:
+            check_name(name := name_of(tenant))
+            self.name(name)
+
+    async def admit(self, wake: Callable[[], object], wait: Callable[[float], Awaitable[object]]) -> None:
+        self._ticket = ticket = self._gate.ask(self.tenant, wake)
+        try:
+            if ticket.outcome is None:
+                await wait(self._gate.max_wait)
+                self._queued += monotonic() - ticket.arrived_at
+            self._gate.check(ticket)
+        except BaseException:
+            self.leave_gate()
+            raise
+
+    def leave_gate(self) -> None:
+        ticket, self._ticket = self._ticket, None
+        if ticket is not None:
+            self._gate.leave(ticket)
+
+    def answer_to(self, error: BaseException | None) -> Answer | None:
+        """The response to an error of the pool's, also one that a group holds or a library has wrapped."""
+        if isinstance(error, BaseExceptionGroup):
+            answers = [self.answer_to(member) for member in error.exceptions]
+            return answers[0] if all(answers) else None
+        if not isinstance(error, Refusal):
+            cause = error.__cause__ if error is not None else None
+            return self.answer_to(cause) if isinstance(cause, Refusal) else None
+        if isinstance(error, NoTenant):  # if the request named one, the application has lost it
+            return Answer(400) if self.tenant is None else None
+        return Answer(404 if isinstance(error, UnknownTenant) else 503)
+
+    def answer_instead_of(self, status: int) -> Answer | None:
+        """A 500 that follows an error of the pool's is the framework's report of that error."""
+        return self.answer_to(self.refusals[0]) if status == 500 and self.refusals else None
+
+    def finish(self) -> None:
+        if self.ended:
+            return
+        self.leave_gate()
+        if self.status == 503 and self.refusals:
+            log = self._middleware._pool._running().log
+            log.write("refused requests", logging.WARNING, "answered 503: %s", str(self.refusals[0]))
+        self.end()
+        on_request = self._middleware._on_request
+        if on_request is None and not logger.isEnabledFor(logging.DEBUG):
+            return
+        record = RequestRecord(
+            self.request.method, self.request.path, self.route, self.status, self.tenant,
+            frozenset(self.tenants), self.leases, self._queued, self.waited, self.held, self.in_database,
+        )  # fmt: skip
+        logger.debug("%r", record)
+        if on_request is not None:
+            try:
+                on_request(record)
+            except Exception:
+                logger.exception("on_request failed")
+
+
+def _count(name: str, value: int | None, default: int, *, least: int) -> int:
+    if value is not None and (type(value) is not int or value < least):
+        raise ConfigError(f"{name} is {value!r}; set it to a whole number of at least {least}")
+    return default if value is None else value
