@@ -6,6 +6,7 @@ import subprocess
 import sys
 import traceback
 
+import pymongo.errors
 import pytest
 
 import forebay
@@ -75,6 +76,19 @@ async def test_a_dead_server_is_unavailable_and_a_restarted_one_serves_again(res
         await release(await subject.fill("abc", timeout=20))
         await visit(subject, TENANTS)
         await until(lambda: backend.sockets() == 4)  # the observer's monitor has to come back too
+
+
+async def test_the_driver_gives_up_on_a_silent_server(backend):
+    with testbed.Relay(backend.server.port) as relay:
+        url = backend.server.url("tenant_{tenant}", port=relay.port)
+        subject = backend.pool(url, max_connections=2, statement_timeout=0.1)
+        async with subject.connection("a") as lease:
+            relay.hold("replies")
+            with pytest.raises(pymongo.errors.NetworkTimeout):
+                await lease.call(lease.conn.item.insert_one, {"_id": 1})
+            relay.resume()
+        assert await owner(subject, "b") == "b"
+        await subject.call(subject.pool.close)
 
 
 async def test_a_child_neither_uses_nor_closes_its_parents_sockets(backend):

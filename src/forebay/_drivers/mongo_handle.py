@@ -17,20 +17,16 @@ from pymongo.synchronous.database import Database
 
 from forebay._drivers.link import released
 from forebay._drivers.mongo_guard import check_command, database_of, elsewhere
-from forebay._drivers.mongo_seats import refined
+from forebay._drivers.mongo_seats import Mixin, refined
 from forebay._errors import Error
 
 if TYPE_CHECKING:
     from forebay._drivers.mongodb import MongoLink
 
-# The mixins below call methods of the PyMongo class that they are mixed into.
-if TYPE_CHECKING:
-    _Mixin = Any
-else:
-    _Mixin = object
+_COLLECTIONS_KEPT = 64
 
 
-class Seated(_Mixin):  # type: ignore[misc]
+class Seated(Mixin):  # type: ignore[misc]
     """A client whose operations run on one link's seats. The link uses it for its own commands."""
 
     _link: MongoLink | None
@@ -130,7 +126,7 @@ def _get_more(run_with_conn: Any, conn: Any, operation: Any, read_preference: An
     return run_with_conn(conn, operation, read_preference)
 
 
-class _Admin(_Mixin):  # type: ignore[misc]
+class _Admin(Mixin):  # type: ignore[misc]
     """Only for commands, each of which is checked."""
 
     def __getitem__(self, name: str, *args: Any, **kwargs: Any) -> NoReturn:
@@ -142,14 +138,29 @@ class _Admin(_Mixin):  # type: ignore[misc]
         return type(self)(self.client, self.name, *args, **kwargs)
 
 
-class _Handle(_Mixin):  # type: ignore[misc]
+class _Handle(Mixin):  # type: ignore[misc]
+    def __getitem__(self, name: str) -> Any:
+        """Copies the link's last collection of this name, at a fraction of the cost of building one."""
+        link = self._client._link
+        if link is None or self._client._session is not None:  # a transaction's have other concerns
+            return super().__getitem__(name)
+        model = link.collections.get(name) if type(name) is str else None
+        if model is None:
+            built = super().__getitem__(name)
+            if len(link.collections) < _COLLECTIONS_KEPT:
+                link.collections[name] = type(built), {**built.__dict__, "_database": None}
+            return built
+        collection = object.__new__(model[0])
+        collection.__dict__ = {**model[1], "_database": self, "_full_name": f"{self._name}.{name}"}
+        return collection
+
     def __del__(self) -> None:
         # An interrupt can cut `lend` short.
         if (client := self.__dict__.get("_client")) is not None and client._link is not None:
             client._link.on_abandoned(self._token)
 
 
-class _EndedSession(_Mixin):  # type: ignore[misc]
+class _EndedSession(Mixin):  # type: ignore[misc]
     def _check_ended(self) -> NoReturn:
         raise released()
 

@@ -7,6 +7,7 @@ is why the `mongodb` extra allows one minor version.
 
 from __future__ import annotations
 
+import asyncio
 import os
 import select
 import socket
@@ -16,16 +17,23 @@ from contextlib import suppress
 from math import inf
 from time import monotonic
 from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pymongo import _csot
 from pymongo.asynchronous.pool import AsyncConnection
 from pymongo.asynchronous.pool import Pool as AsyncPool
 from pymongo.errors import AutoReconnect, NetworkTimeout
+from pymongo.message import _UNPACK_REPLY
 from pymongo.synchronous.pool import Connection, Pool
 
 from forebay._drivers.link import Io
 from forebay._drivers.sockets import close_if_stranded
+
+# The base of a class that calls methods of the PyMongo class that it is mixed into.
+if TYPE_CHECKING:
+    Mixin = Any
+else:
+    Mixin = object
 
 _SERVER_GOES_FIRST = 1.0  # its error leaves the socket usable, and ours does not
 _SHORTEST_PATIENCE = 0.25
@@ -83,28 +91,24 @@ class _Watch:
         self.socket.close()
 
 
-class _Connection:
+class _Connection(Mixin):  # type: ignore[misc]
     """Every command passes here."""
 
     watch: _Watch
     seat: Seat
     awaits = 0.0  # how long the next getMore asks the server to wait for data
-    opts: Any
-    active: bool
-    more_to_come: bool
-    set_conn_timeout: Callable[[float | None], None]
 
     def command(self, database: str, command: Any, *args: Any, **kwargs: Any) -> Any:
         if (client := kwargs.get("client")) is not None:
             client._check_command(database, command)
-        return super().command(database, command, *args, **kwargs)  # type: ignore[misc]
+        return super().command(database, command, *args, **kwargs)
 
     def apply_timeout(self, cmd: Any) -> Any:
         """PyMongo's own `timeoutMS` would replace a caller's `maxTimeMS`, so it applies only on request."""
         seat, asked = self.seat, None
         limit = seat.statement_timeout
         if not limit or self.more_to_come or _csot.get_timeout() is not None:
-            limit = asked = super().apply_timeout(cmd)  # type: ignore[misc]
+            limit = asked = super().apply_timeout(cmd)
         else:
             if cmd is None or "getMore" in cmd:  # the server applies the limit of the cursor's first command
                 limit = max(limit, seat.longest_asked) + self.awaits
@@ -121,7 +125,56 @@ class _Connection:
         if not self.active:
             self.watch.busy_until = 0.0
         self.watch.hang_up()
-        return super()._close_conn()  # type: ignore[misc]
+        return super()._close_conn()
+
+
+# While it waits for a reply, PyMongo keeps checking whether it should stop. A seat is stopped by closing its
+# socket, and doing without the checks repays most of what a checkout costs. Monitors keep them.
+
+
+class _SyncConnection(_Connection):
+    _keeps_timeout = False
+
+    def receive_message(self, request_id: int | None) -> Any:
+        self._keeps_timeout = not self.is_sdam and _csot.get_timeout() is None
+        try:
+            return super().receive_message(request_id)
+        finally:
+            self._keeps_timeout = False
+
+    def set_conn_timeout(self, timeout: float | None) -> None:
+        if not self._keeps_timeout:
+            super().set_conn_timeout(timeout)
+
+
+class _AsyncConnection(_Connection):
+    async def send_message(self, message: bytes, max_doc_size: int) -> None:
+        if self.is_sdam or max_doc_size > self.max_bson_size:
+            return await super().send_message(message, max_doc_size)  # type: ignore[no-any-return]
+        try:  # without the task that PyMongo starts to time a write, which never waits
+            await self.conn.get_conn.write(message)
+        except BaseException as error:
+            await self._raise_connection_failure(error)
+
+    async def receive_message(self, request_id: int | None) -> Any:
+        if self.is_sdam or _csot.get_timeout() is not None:
+            return await super().receive_message(request_id)
+        protocol = self.conn.get_conn
+        limit, timer = protocol.gettimeout, None
+        try:
+            if limit:
+                timer = asyncio.get_running_loop().call_later(limit, _time_out, protocol)
+            data, op_code = await protocol.read(request_id, self.max_message_size)
+            return _UNPACK_REPLY[op_code](data)
+        except BaseException as error:
+            await self._raise_connection_failure(error)
+        finally:
+            if timer is not None:
+                timer.cancel()
+
+
+def _time_out(protocol: Any) -> None:
+    protocol.close(TimeoutError("timed out"))
 
 
 class Seat:
@@ -225,7 +278,7 @@ class Seat:
 
 
 class SyncSeat(Seat, Pool):
-    connection_type = refined(Connection, _Connection)
+    connection_type = refined(Connection, _SyncConnection)
 
     def connect(self, handler: Any = None) -> Any:
         try:
@@ -235,7 +288,7 @@ class SyncSeat(Seat, Pool):
 
 
 class AsyncSeat(Seat, AsyncPool):
-    connection_type = refined(AsyncConnection, _Connection)
+    connection_type = refined(AsyncConnection, _AsyncConnection)
 
     async def connect(self, handler: Any = None) -> Any:
         return await self._connect(super().connect, handler)

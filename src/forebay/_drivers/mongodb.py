@@ -53,6 +53,7 @@ class MongoLink(Link):
 
     def __init__(self, io: Io, cluster: Cluster, *, may_create: bool) -> None:
         super().__init__(io)
+        self.collections: dict[str, tuple[Any, dict[str, Any]]] = {}  # models for the handles to copy
         # What the current lease has made:
         self.cursors: WeakSet[Any] = WeakSet()
         self.sessions: list[Any] = []
@@ -224,7 +225,7 @@ class MongoLink(Link):
             raise self.revoked() from error
 
     def note_result(self, value: Any) -> Any:
-        if isinstance(value, _AgnosticCursorBase):
+        if _AgnosticCursorBase in type(value).__mro__:  # `isinstance` is slow with an abstract class
             self.cursors.add(value)
         return value
 
