@@ -2,13 +2,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench soak
+# `test` runs on one version of each framework, and `test-frameworks` repeats their tests on the other.
+FRAMEWORKS := 'django~=5.2.0' 'sqlalchemy~=2.1.0'
+OTHER_FRAMEWORKS := 'django~=6.0' 'sqlalchemy~=2.0.0'
+OTHER := .venv/other
+
+.PHONY: demo test test-frameworks lint bench soak
 
 demo: .venv/.base
 	$(BIN)/forebay demo $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/python -m pytest $(ARGS)
+
+test-frameworks: $(OTHER)/.dev
+	$(OTHER)/bin/python -m pytest -k 'django or sqlalchemy' $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -30,5 +38,11 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --editable '.[dev]' $(FRAMEWORKS)
 	@touch $@ .venv/.base
+
+# Django 6 needs Python 3.12.
+$(OTHER)/.dev: .venv/.dev
+	python=$$($(BIN)/python -m testbed.python) && "$$python" -m venv $(OTHER)
+	$(OTHER)/bin/pip install --quiet --editable '.[dev]' $(OTHER_FRAMEWORKS)
+	@touch $@

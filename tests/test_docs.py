@@ -35,7 +35,7 @@ import testbed
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-SERVER_URL = re.compile(r"\b(?!sqlite)([a-z]+)(\+\w+)?://(?:[^@/\s\"']*@)?([^/\s\"']*)")
+SERVER_URL = re.compile(r"\b(?!sqlite|http)([a-z]+)(\+\w+)?://(?:[^@/\s\"']*@)?([^/\s\"']*)")
 PAGES = [
     page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if BLOCK.search(page.read_text())
 ]

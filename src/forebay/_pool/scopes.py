@@ -6,6 +6,8 @@ The account is kept by a subclass of the lease, so a process that opens no scope
 from __future__ import annotations
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from time import monotonic
@@ -38,6 +40,7 @@ class Watcher(Protocol):
 
 current_scope: ContextVar[Scope | None] = ContextVar("forebay.scope", default=None)
 _everywhere: list[Watcher] = []
+_hidden = ContextVar("forebay.hidden", default=False)
 
 
 def watch_process(watcher: Watcher) -> None:
@@ -48,6 +51,16 @@ def watch_process(watcher: Watcher) -> None:
 def unwatch_process(watcher: Watcher) -> None:
     _everywhere.remove(watcher)
     visits.discard(watcher)
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """Hide the block's leases from those who watch the process."""
+    token = _hidden.set(True)
+    try:
+        yield
+    finally:
+        _hidden.reset(token)
 
 
 class Scope:
@@ -160,5 +173,7 @@ def new_lease(asynchronous: bool, *, patient: bool) -> BaseLease:
     if scope is None and not _everywhere:
         return _PLAIN[asynchronous][patient]()
     lease: _Watched = _WATCHED[asynchronous][patient]()
-    lease.watchers = [*_everywhere] if scope is None else [scope, *_everywhere]
+    lease.watchers = [] if scope is None else [scope]
+    if _everywhere and not _hidden.get():
+        lease.watchers += _everywhere
     return lease

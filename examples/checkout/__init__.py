@@ -1,0 +1,1 @@
+"""A checkout whose payment call sits inside its transaction, and the cure."""
