@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 import uvloop
 
-from bench import checkout, churn, fairness, recovery, scale, throughput
+from bench import checkout, churn, fairness, mongo, recovery, scale, throughput
 from bench.lab import Lab
 from bench.report import Line, note, table
 
@@ -23,6 +23,7 @@ BENCHMARKS = {
     "one-query": throughput.one_query,
     "schemas": throughput.schemas,
     "restart": recovery.restart,
+    **mongo.BENCHMARKS,
 }
 POSITIVE = click.FloatRange(0, min_open=True)
 

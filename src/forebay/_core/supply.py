@@ -16,8 +16,7 @@ from forebay._core.ranking import Ranking
 
 _FEWEST_CONNECTS, _MOST_CONNECTS = 2, 16
 _CONNECT_WORK = 0.004  # roughly the CPU in a connect; the rest is latency, which more connects can hide
-# A line that would take longer gets one more connect. Any more would starve the queries of a busy CPU.
-_LINE_CLEARS_IN = 0.5
+_LINE_CLEARS_IN, _EXTRA_CONNECTS = 0.1, 3  # a line that would take longer gets up to this many more
 _SHORTEST_TURN, _LONGEST_TURN = 0.005, 0.25
 _STALLED_AFTER = 1.0
 _MOST_HEDGES = 3
@@ -187,8 +186,10 @@ class Supply:
             places = 1
         elif len(server.connecting) >= places and server.unloaded_connect_time < inf:
             to_hide_latency = server.unloaded_connect_time / _CONNECT_WORK
-            line_is_long = len(server.homeless.members) * server.connect_time > places * _LINE_CLEARS_IN
-            places = min(_MOST_CONNECTS, max(places + line_is_long, round(to_hide_latency)))
+            if len(server.homeless.members) * server.unloaded_connect_time > places * _LINE_CLEARS_IN:
+                # Each endpoint with a backlog on its open sockets is a sign that connects have the CPU.
+                places += max(0, _EXTRA_CONNECTS - len(server.growing))
+            places = min(_MOST_CONNECTS, max(places, round(to_hide_latency)))
         if len(server.connecting) < places:
             return True
         # Stuck connects give up their place, but may never fill the budget.
