@@ -48,7 +48,7 @@ async def result(call: Any) -> Any:
 
 def refined(base: type, mixin: type) -> type:
     """A subclass that a live object can change to, for which its first base must have the same layout."""
-    return type(base.__name__, (type(base.__name__, (base,), {}), mixin, base), {})
+    return type(base.__name__, (type(base.__name__, (base,), {}), *mixin.__mro__[:-1], base), {})
 
 
 class _Watch:
