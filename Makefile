@@ -16,7 +16,7 @@ test: .venv/.dev
 	$(BIN)/python -m pytest $(ARGS)
 
 test-frameworks: $(OTHER)/.dev
-	$(OTHER)/bin/python -m pytest -k 'django or sqlalchemy' $(ARGS)
+	$(OTHER)/bin/python -m pytest tests/django_backend tests/sqlalchemy_engine $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check

@@ -32,7 +32,8 @@ class TenantMiddleware(Middleware[WSGIApplication]):
             except BaseException:
                 exchange.finish()
                 raise
-        exchange.leave_gate()  # from here on the client sets the pace
+        if exchange.status is not None:  # else the application is a generator, which has yet to run
+            exchange.leave_gate()
         return exchange
 
     def shutdown(self) -> None:
@@ -89,6 +90,8 @@ class _Exchange(Exchange):
             except Exception as error:
                 self.recover(error)
                 break
+            finally:
+                self.leave_gate()  # from here on the client sets the pace
             if self._answer is None:
                 if chunk is None:
                     return

@@ -57,6 +57,19 @@ class Answer:
         ]
 
 
+def refusal_for(error: BaseException, *, nameless: bool = False) -> Answer | None:
+    """The response to an error of the pool's, also one that a group holds or a library has wrapped."""
+    if isinstance(error, BaseExceptionGroup):
+        answers = [refusal_for(member, nameless=nameless) for member in error.exceptions]
+        return answers[0] if all(answers) else None
+    refusal = error if isinstance(error, Refusal) else error.__cause__
+    if isinstance(refusal, NoTenant):  # if the request named one, the application has lost it
+        return Answer(400) if nameless else None
+    if isinstance(refusal, Refusal):
+        return Answer(404 if isinstance(refusal, UnknownTenant) else 503)
+    return None
+
+
 class Middleware(Generic[App]):
     def __init__(
         self,
@@ -143,17 +156,8 @@ class Exchange(Scope):
         if ticket is not None:
             self._gate.leave(ticket)
 
-    def answer_to(self, error: BaseException | None) -> Answer | None:
-        """The response to an error of the pool's, also one that a group holds or a library has wrapped."""
-        if isinstance(error, BaseExceptionGroup):
-            answers = [self.answer_to(member) for member in error.exceptions]
-            return answers[0] if all(answers) else None
-        if not isinstance(error, Refusal):
-            cause = error.__cause__ if error is not None else None
-            return self.answer_to(cause) if isinstance(cause, Refusal) else None
-        if isinstance(error, NoTenant):  # if the request named one, the application has lost it
-            return Answer(400) if self.tenant is None else None
-        return Answer(404 if isinstance(error, UnknownTenant) else 503)
+    def answer_to(self, error: BaseException) -> Answer | None:
+        return refusal_for(error, nameless=self.tenant is None)
 
     def answer_instead_of(self, status: int) -> Answer | None:
         """A 500 that follows an error of the pool's is the framework's report of that error."""
