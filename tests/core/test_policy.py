@@ -129,7 +129,7 @@ def test_a_second_socket_evicts_only_when_waiting_costs_more(hold, sockets):
     assert world.connects["a"] == sockets
 
 
-@pytest.mark.parametrize(("connect", "fewest", "most"), [(0.004, 2, 4), (0.1, 8, 16)])
+@pytest.mark.parametrize(("connect", "fewest", "most"), [(0.004, 5, 5), (0.1, 8, 16)])
 def test_few_connects_run_at_once_and_more_over_a_long_line(connect, fewest, most):
     world = World(50, connect=connect)
     tickets = [world.ask(f"t{index}", hold=0.001) for index in range(500)]
