@@ -1,0 +1,1 @@
+"""A shop with a database for each tenant, on FastAPI and SQLAlchemy."""
