@@ -1,0 +1,182 @@
+"""Instances and querysets belong to a tenant, and refuse to work under another.
+
+Django copies a database's alias into every instance that it loads or saves. Here the alias also
+carries the tenant, so an instance knows its owner at no cost for each row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache, wraps
+from typing import Any
+
+from django.db.models import Model, QuerySet
+from django.db.models.deletion import Collector
+from django.db.models.manager import BaseManager
+from django.db.models.query import RawQuerySet
+from django.db.models.sql import Query
+from django.db.utils import ConnectionRouter
+
+from forebay._errors import TenantMismatch
+from forebay._tenancy.context import current_tenant
+from forebay.django._config import CENTRAL, shared_apps, tenant_aliases
+
+
+class OwnedAlias(str):
+    tenant: str
+
+
+def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replace a function of a class or module with one that takes the original first."""
+
+    def replace(advice: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        setattr(owner, name, wraps(original)(lambda *args, **kwargs: advice(original, *args, **kwargs)))
+
+    return replace
+
+
+@lru_cache(maxsize=4096)
+def _owned_alias(alias: str, tenant: str) -> OwnedAlias:
+    owned = OwnedAlias(alias)
+    owned.tenant = tenant
+    return owned
+
+
+def _check(owner: str | None, what: str) -> None:
+    """With no tenant selected there is nothing to mix up: the statement itself is refused."""
+    if owner is not None and current_tenant() not in (owner, None):
+        raise TenantMismatch(f"this {what} belongs to another tenant; query again under the current one")
+
+
+def _check_instance(instance: Any) -> None:
+    if isinstance(instance, Model):
+        _check(getattr(instance._state.db, "tenant", None), type(instance).__name__)
+
+
+def _own(alias: Any) -> Any:
+    if type(alias) is OwnedAlias:
+        _check(alias.tenant, "object")
+        return alias
+    tenant = current_tenant()
+    return _owned_alias(alias, tenant) if tenant is not None and alias in tenant_aliases() else alias
+
+
+def install() -> None:
+    _guard_routing(frozenset(shared_apps()))
+    _guard_instances()
+    for kind in (QuerySet, RawQuerySet):
+        _guard_querysets(kind)
+    manager: Any = BaseManager  # a generic relation asks it for the content type of an instance
+    managers_alias = manager.db.fget
+    manager.db = property(lambda self: _own(managers_alias(self)))
+
+    @around(QuerySet, "_clone")
+    def clone(original: Any, self: Any) -> Any:
+        copy = original(self)
+        copy._tenant = self._tenant or copy._tenant
+        return copy
+
+    @around(QuerySet, "all")
+    def all_(original: Any, self: Any) -> Any:
+        # Django's forms and generic views call this to make a class's queryset the request's own.
+        copy = original(self)
+        copy._tenant = current_tenant() or self._tenant
+        return copy
+
+
+def _guard_routing(shared: frozenset[str]) -> None:
+    def route(original: Any, self: Any, model: Any, **hints: Any) -> Any:
+        if model._meta.app_label in shared:
+            return CENTRAL
+        if hints:
+            _check_instance(hints.get("instance"))
+        alias = original(self, model, **hints)
+        # Django falls back on the hinted instance's database, which for a shared one is not this model's.
+        if alias == CENTRAL and (instance := hints.get("instance")) and instance._meta.app_label in shared:
+            alias = original(self, model)
+        return _own(alias)
+
+    around(ConnectionRouter, "db_for_read")(route)
+    around(ConnectionRouter, "db_for_write")(route)
+
+    @around(ConnectionRouter, "allow_relation")
+    def allow_relation(original: Any, self: Any, one: Any, other: Any, **hints: Any) -> Any:
+        if len({getattr(each._state.db, "tenant", None) for each in (one, other)} - {None}) > 1:
+            raise TenantMismatch("these two objects belong to different tenants, and cannot be related")
+        if (one._meta.app_label in shared) != (other._meta.app_label in shared):
+            return True
+        return original(self, one, other, **hints)
+
+    @around(ConnectionRouter, "allow_migrate")
+    def allow_migrate(original: Any, self: Any, db: str, app_label: str, **hints: Any) -> Any:
+        if app_label in shared:
+            return db == CENTRAL and original(self, db, app_label, **hints)
+        if db in tenant_aliases() and current_tenant() is None:  # so `makemigrations` looks for no history
+            return False
+        return db != CENTRAL and original(self, db, app_label, **hints)
+
+
+def _guard_instances() -> None:
+    @around(Model, "save_base")
+    def save_base(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        _check_instance(self)
+        if kwargs.get("using"):
+            kwargs["using"] = _own(kwargs["using"])
+        return original(self, *args, **kwargs)
+
+    def check_self(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        _check_instance(self)
+        return original(self, *args, **kwargs)
+
+    around(Model, "refresh_from_db")(check_self)
+    around(Model, "prepare_database_save")(check_self)  # update(order=instance)
+
+    @around(Query, "check_query_object_type")  # filter(order=instance)
+    def check_type(original: Any, self: Any, value: Any, *args: Any) -> Any:
+        _check_instance(value)
+        return original(self, value, *args)
+
+    def check_each(original: Any, self: Any, objs: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(objs, QuerySet):
+            objs = list(objs)
+            for instance in objs:
+                _check_instance(instance)
+        return original(self, objs, *args, **kwargs)
+
+    around(QuerySet, "bulk_create")(check_each)
+    around(QuerySet, "bulk_update")(check_each)
+    around(Collector, "collect")(check_each)
+
+
+def _guard_querysets(kind: Any) -> None:
+    find_alias = kind.db.fget
+
+    def db(self: Any) -> Any:
+        alias = _own(find_alias(self))
+        if type(alias) is OwnedAlias:
+            _check(self._tenant, "queryset")
+            if self._hints:
+                _check_instance(self._hints.get("instance"))
+        return alias
+
+    def rows(self: Any) -> Any:
+        cached = self.__dict__["_result_cache"]
+        if cached is not None:
+            _check(self._rows_tenant, "queryset")
+        return cached
+
+    def keep_rows(self: Any, cached: Any) -> None:
+        self.__dict__["_result_cache"] = cached
+        if cached is not None and self.model._meta.app_label not in shared:
+            self._rows_tenant = current_tenant()
+
+    @around(kind, "__init__")
+    def init(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        self._tenant = current_tenant()
+        original(self, *args, **kwargs)
+
+    shared = frozenset(shared_apps())
+    kind._tenant = kind._rows_tenant = None
+    kind.db = property(db)
+    kind._result_cache = property(rows, keep_rows)

@@ -1,0 +1,5 @@
+from django.db import models
+
+
+class Plan(models.Model):
+    name = models.TextField()
