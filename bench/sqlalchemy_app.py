@@ -1,4 +1,4 @@
-"""The server of the FastAPI benchmark: python -m bench.sqlalchemy_app URL PORT ENGINE_SIZE (0 for forebay)."""
+"""The FastAPI benchmark's server. Its arguments: a URL, a port, and each engine's size or 0 for forebay."""
 
 import asyncio
 import sys

@@ -57,7 +57,7 @@ async def _serving(url, size):
 
 
 async def _load(port, tenants, seconds):
-    """Each client sends its next request when the last is answered. Returns successes a second, and errors."""
+    """Each client sends its next request when the last is answered. Returns successes/s, and errors."""
     picks, counts = zipf(tenants, random.Random(1)), Counter()
     start = time.monotonic() + WARM_UP
 

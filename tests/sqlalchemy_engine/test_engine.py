@@ -248,3 +248,23 @@ def test_arguments_that_cannot_work_are_refused():
         create_engine("postgresql+asyncpg://app@db/app")
     with pytest.raises(forebay.ConfigError, match="no tenants"):
         for_tenant(create_engine("sqlite:///app.db"), "a")
+
+
+@blocking
+def test_a_do_connect_listener_is_refused_rather_than_ignored(engines):
+    engine = engines()
+    event.listen(engine, "do_connect", lambda *_: None)
+    with pytest.raises(forebay.Error) as caught:
+        value(engine, "a")
+    assert "do_connect" in f"{caught.value} {caught.value.__cause__}"
+
+
+@blocking
+def test_a_changed_table_is_seen_by_a_cached_statement(postgres_engines):
+    view = for_tenant(postgres_engines(max_connections=1), "a")
+    table = sa.Table(f"grows_{postgres_engines.backend.user}", sa.MetaData(), sa.Column("id", sa.Integer))
+    table.create(view)
+    for columns in (["id"], ["id", "more"]):
+        with view.begin() as conn:
+            assert list(conn.execute(text(f"SELECT * FROM {table.name}")).keys()) == columns
+            conn.execute(sa.DDL(f"ALTER TABLE {table.name} ADD COLUMN IF NOT EXISTS more integer"))

@@ -76,6 +76,7 @@ def test_sqlmodel(engines):
     engine = engines()
     for tenant in "ab":
         with forebay.tenant(tenant), sqlmodel.Session(engine) as session:
-            assert (owner := session.exec(sqlmodel.select(Owner)).one()).name == tenant
+            owner = session.exec(sqlmodel.select(Owner)).one()
+            assert owner.name == tenant
             with forebay.tenant("c"), pytest.raises(forebay.TenantMismatch):
                 session.get(Owner, owner.name)

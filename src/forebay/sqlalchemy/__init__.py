@@ -84,7 +84,8 @@ def pool_of(engine: sqlalchemy.Engine | AsyncEngine) -> BasePool:
     """The forebay pool under an engine."""
     if not isinstance(engine.pool, Bridge):
         raise ConfigError("this engine was not made by forebay.sqlalchemy")
-    return engine.pool.pool
+    pool: BasePool = engine.pool.pool
+    return pool
 
 
 def _build(url: Any, scheme: str | None, arguments: dict[str, Any], *, asynchronous: bool) -> TenantEngine:

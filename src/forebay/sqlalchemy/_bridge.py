@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from functools import cached_property
-from sys import _getframe
 from time import monotonic
-from types import FrameType
 from typing import Any, Self
 
 from greenlet import getcurrent  # type: ignore[import-untyped, unused-ignore]
@@ -16,13 +14,14 @@ from sqlalchemy.util.concurrency import in_greenlet
 
 from forebay._core import Reason, State
 from forebay._drivers.link import Fault, released
+from forebay._observe import sites
 from forebay._pool.runtime import drive
 from forebay.sqlalchemy._connect import Connector
 
-_GO_BETWEENS = {"sqlalchemy", "sqlmodel", "forebay", "contextlib"}
 _CLOSING_TIME = 7.0
 _ROLL_BACK = Exception()  # a lease that ends with an error commits nothing; this one is never raised
-_passes_on: dict[str, bool] = {}  # by module
+
+sites._GO_BETWEENS.update(("sqlalchemy", "sqlmodel"))
 
 
 class Bridge(pool.Pool):
@@ -34,12 +33,12 @@ class Bridge(pool.Pool):
         super().__init__(self.connect)
 
     def connect(self, tenant: str | None = None) -> Checkout:
-        asynchronous = self._dialect.is_async
         lease = self.pool.connection(tenant)
-        lease.site = self.pool._sites.find(_application_frame(asynchronous))
         checkout = Checkout()
         checkout._bridge, checkout._lease = self, lease
-        if asynchronous:
+        if self._dialect.is_async:
+            if lease.site.passes_on and (parent := getcurrent().parent) is not None:
+                lease.site = self.pool._sites.find(parent.gr_frame)  # the coroutine that awaits this greenlet
             handle = await_only(lease.__aenter__())
             checkout.dbapi_connection = self.connector.setups[lease.link].wrap(handle)
         else:
@@ -100,12 +99,12 @@ class Checkout(pool.PoolProxiedConnection, pool.ConnectionPoolEntry):
         return self._lease.handle
 
     @cached_property
-    def info(self) -> dict[Any, Any]:  # type: ignore[override]
+    def info(self) -> dict[Any, Any]:
         """A copy, since the connection's next lease may be another tenant's."""
         return dict(self._bridge.connector.setups[self._lease.link].info)
 
     @cached_property
-    def record_info(self) -> dict[Any, Any]:  # type: ignore[override]
+    def record_info(self) -> dict[Any, Any]:
         return dict(self._bridge.connector.setups[self._lease.link].record_info)
 
     @property
@@ -167,23 +166,7 @@ class Checkout(pool.PoolProxiedConnection, pool.ConnectionPoolEntry):
         if not self._bridge._dialect.is_async:
             lease.__exit__(type(error), error, None)
         elif in_greenlet() and isinstance(error, Exception):
-            await_only(lease.__aexit__(type(error), error, None))
+            if lease._exit(type(error), error, None) is None:  # a clean release needs no trip to the loop
+                await_only(lease.__aexit__(type(error), error, None))
         elif lease.token is not None:  # cancelled or being collected, so there is no waiting
             lease._hand_over()
-
-
-def _application_frame(asynchronous: bool) -> FrameType:
-    frame = _getframe(2)
-    while True:
-        module = frame.f_globals.get("__name__", "")
-        passes_on = _passes_on.get(module)
-        if passes_on is None:
-            passes_on = _passes_on[module] = module.partition(".")[0] in _GO_BETWEENS
-        if not passes_on:
-            return frame
-        caller = frame.f_back
-        if caller is None and asynchronous and (parent := getcurrent().parent) is not None:
-            caller, asynchronous = parent.gr_frame, False  # the coroutine that awaits this greenlet
-        if caller is None:
-            return frame
-        frame = caller

@@ -30,7 +30,7 @@ class Setup(ConnectionPoolEntry):
         self.wrapper_state: dict[str, Any] = {}
 
     def remember(self, wrapper: Any) -> None:
-        kind = type(wrapper)
+        kind: Any = type(wrapper)
         names = {name for base in kind.__mro__ for name in vars(base).get("__slots__", ())}
         names -= {"_connection", "__weakref__"}
         self.wrapper_type = _with_driver_cache(kind) if "_prepared_statement_cache" in names else kind

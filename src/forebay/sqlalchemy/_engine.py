@@ -29,7 +29,7 @@ class TenantEngine(Engine):
         return self.pool.connect(self.tenant)
 
 
-class TenantView(OptionEngine, TenantEngine):  # type: ignore[misc]
+class TenantView(OptionEngine, TenantEngine):
     """What `for_tenant` and `execution_options` return."""
 
     def __init__(self, proxied: Any, execution_options: Any) -> None:

@@ -15,7 +15,8 @@ _reflecting: ContextVar[Any] = ContextVar("forebay.reflecting", default=None)
 
 
 def reflect_per_connection(dialect: Any) -> None:
-    dialect.__class__ = _per_connection(type(dialect))
+    kind: Any = type(dialect)
+    dialect.__class__ = _per_connection(kind)
 
 
 def _default_schema(connection: Any) -> Any:

@@ -5,7 +5,7 @@ SQLAlchemy has no event before a session takes a connection or reads its identit
 """
 
 from functools import wraps
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from sqlalchemy import event, exc, inspect
 from sqlalchemy.orm import Session, SessionTransaction
@@ -36,7 +36,7 @@ def guard() -> None:
 
 
 def _has_tenants(bind: Any) -> bool:
-    return isinstance(bind, TenantEngine | TenantConnection) and bind.engine.pool.has_tenants  # type: ignore[union-attr, unused-ignore]
+    return isinstance(bind, TenantEngine | TenantConnection) and cast(Any, bind.engine.pool).has_tenants
 
 
 def _claim(session: Session, name: str | None, *, follows: bool) -> str | None:
