@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 import uvloop
 
-from bench import checkout, churn, fairness, mongo, recovery, scale, throughput
+from bench import checkout, churn, fairness, mongo, overload, recovery, scale, throughput
 from bench.lab import Lab
 from bench.report import Line, note, table
 
@@ -24,6 +24,7 @@ BENCHMARKS = {
     "schemas": throughput.schemas,
     "restart": recovery.restart,
     **mongo.BENCHMARKS,
+    **overload.BENCHMARKS,
 }
 POSITIVE = click.FloatRange(0, min_open=True)
 

@@ -106,7 +106,8 @@ async def test_a_tenants_database_is_dropped_under_traffic(backend, fresh_id):
         if backend.server is None:
             (backend.directory / f"{name}.db").unlink()
         else:
-            backend.admin("b", f"DROP DATABASE tenant_{name}")  # PostgreSQL refuses if anyone is connected
+            # PostgreSQL refuses if anyone is connected, and waits for handshakes that need this event loop.
+            await asyncio.to_thread(backend.admin, "b", f"DROP DATABASE tenant_{name}")
         block.resume()
         await served(seen, name)
     assert (set(seen[name]), set(seen["b"])) == ({name, forebay.UnknownTenant}, {"b"})
@@ -147,3 +148,18 @@ async def test_a_schema_is_migrated_then_dropped_while_its_neighbour_is_served(p
         await served(seen, "x")
     assert set(seen["x"]) == {("x",), ("x", 1, 2), forebay.UnknownTenant}
     assert set(seen["y"]) == {("y",)}
+
+
+async def test_neither_min_idle_nor_a_migration_leaves_a_drained_tenant_connected(postgres_backend):
+    pool = postgres_backend.pool(min_idle=3, max_per_tenant=2)
+    held = await pool.connection("a")
+    draining = asyncio.ensure_future(pool.call(pool.pool.drain, "a"))
+    await until(lambda: pool.pool._engine.drains)
+    await pool.owner("b")
+    await until(lambda: postgres_backend.server.sessions(postgres_backend.user, "tenant_b") == 2)
+    await held.release()
+    drained = await draining
+    assert postgres_backend.server.sessions(postgres_backend.user, "tenant_a") == 0
+    async with Borrowed(pool, drained.connection()) as lease:
+        assert await lease.value("SELECT name FROM owner") == "a"
+    await until(lambda: postgres_backend.server.sessions(postgres_backend.user, "tenant_a") == 0)

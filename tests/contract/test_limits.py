@@ -133,3 +133,9 @@ async def test_a_lifetime_ends_between_leases(backend, caplog):
         assert await lease.value("SELECT 1") == 1
     await until(lambda: logged(caplog, "max_lifetime") and pool.stats().open == 0)
     assert await asyncio.gather(*map(pool.owner, TENANTS[:2])) == ["a", "b"]
+
+
+async def test_with_no_queue_the_central_slots_still_serve(backend):
+    pool = backend.pool(central=backend.url("f"), max_connections=2, max_waiting=0)
+    async with pool.connection("a"), pool.central() as lease:
+        assert await lease.value("SELECT name FROM owner") == "f"

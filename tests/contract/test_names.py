@@ -205,3 +205,15 @@ async def test_a_timeout_names_no_other_tenant(sqlite_backend):
         with pytest.raises(forebay.AcquireTimeout) as raised:
             await pool.owner("a", timeout=0)
     assert "rival" not in f"{raised.value} {vars(raised.value)}"
+
+
+async def test_a_name_cannot_become_the_login_or_a_shared_schema(postgres_backend):
+    url = postgres_backend.url("a")
+    postgres_backend.admin("a", "CREATE SCHEMA IF NOT EXISTS common; GRANT USAGE ON SCHEMA common TO PUBLIC")
+    for pool, name in [
+        (postgres_backend.pool(url, role="{tenant}"), postgres_backend.user),
+        (postgres_backend.pool(url, schema=["{tenant}", "common"]), "common"),
+        (postgres_backend.pool(lambda name: forebay.Target(url, schema="tenant_" + name)), "x" * 60),
+    ]:
+        with pytest.raises(forebay.UnknownTenant):
+            await pool.connection(name)

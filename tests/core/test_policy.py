@@ -251,3 +251,14 @@ def test_quiet_tenants_leave_a_bounded_history():
         world.run(0.001)
     registry = world.scheduler.registry
     assert (len(registry.tenants), len(registry.endpoints), len(registry.histories)) == (4, 4, 8192)
+
+
+def test_a_socket_that_is_vetting_does_not_send_its_tenant_after_another():
+    world = World(2, connect=0.0001)
+    world.visit("a"), world.visit("b")
+    world.connect, world.missing = 1.0, {"nobody"}
+    world.route("nobody", vouched=False)
+    world.ask("nobody")
+    [witness] = [slot for slot in world.scheduler.slots if slot.state is State.VETTING]
+    world.visit(witness.endpoint.route.tenant)
+    assert world.closed == []

@@ -40,9 +40,8 @@ async def test_certificates_are_verified(backend, tmp_path):
 async def test_tls_can_come_from_the_options(backend):
     options = {"ssl": ssl.create_default_context(cafile=backend.server.ca_file)}
     assert await cipher(backend.pool(options=options))
-    with pytest.raises(forebay.Unavailable) as caught:
+    with pytest.raises(forebay.ConfigError, match="not in both"):
         await cipher(backend.pool(backend.url("{tenant}") + "?ssl-mode=required", options=options))
-    assert "not in both" in str(caught.value.__cause__)
 
 
 async def test_a_password_outside_latin_1(backend):

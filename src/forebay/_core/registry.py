@@ -77,6 +77,7 @@ class Registry:
         # Names that lead nowhere must not push out the tenants' histories.
         if history.exists or history.outage or history.server.outage:
             self.histories[route.endpoint] = history
+            self.histories.move_to_end(route.endpoint, last=history.exists)
             if len(self.histories) > _HISTORIES_KEPT:
                 self.histories.popitem(last=False)
 

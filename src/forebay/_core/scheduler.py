@@ -152,7 +152,7 @@ class Scheduler(Transitions):
         endpoint.history.seen_at = slot.opened_at = slot.idle_since = slot.since = now
         lifetime = self.limits.max_lifetime * (1 - _LIFETIME_JITTER * self._jitter.random())
         slot.expires_at = min(slot.expires_at, now + lifetime)
-        if not endpoint.route.central:
+        if not endpoint.route.central and slot.reason is None:
             self._last_opened = endpoint.route
         self._offer(slot, now, contested=False)
         self._settle(now)
@@ -181,6 +181,7 @@ class Scheduler(Transitions):
         endpoint, slot.vets = slot.vets, None
         assert endpoint is not None
         self._stop_connecting(slot, endpoint)
+        self._changed[slot.endpoint] = None
         if exists is None:
             slot.reason = Reason.BROKEN
         elif exists:
@@ -292,9 +293,13 @@ class Scheduler(Transitions):
 
     def _about_to_be_served(self) -> int:
         """Tickets that wait only for a connect. They are no backlog, so `max_waiting` does not count them."""
-        lent = sum(slot.state is LENT for slot in self.slots)
-        admitted = sum(lane.permits for lane in self.lanes.values()) - lent
-        return min(admitted, self.limits.budget - self.limits.central - lent)
+        lent = [slot.endpoint.route.central for slot in self.slots if slot.state is LENT]
+        admitted = sum(lane.permits for lane in self.lanes.values()) - len(lent)
+        central = sum(end.demand for end in {s.endpoint for s in self.slots if s.endpoint.route.central})
+        spare = self.registry.budget.limit - lent.count(False)
+        return int(
+            min(central, self.limits.central - lent.count(True)) + max(0, min(admitted - central, spare))
+        )
 
     def _does_not_exist(self, endpoint: Endpoint, cause: BaseException | None, now: float) -> None:
         endpoint.history.exists, endpoint.history.outage = False, None
@@ -321,11 +326,8 @@ class Scheduler(Transitions):
         for endpoint in endpoints:
             shortfall = self.limits.min_idle - sum(s.state in (IDLE, PLANNED, OPENING) for s in self.slots)
             usable = endpoint.history.exists and not endpoint.route.central
-            if (
-                not usable
-                or outages.current(endpoint, now)
-                or not (endpoint.open or endpoint is endpoints[0])
-            ):
+            in_service = endpoint is endpoints[0] or any(slot.reason is None for slot in endpoint.slots)
+            if not usable or not in_service or outages.current(endpoint, now):
                 continue
             for _ in range(shortfall):
                 capped = at_cap(endpoint, self.queue.tenant_cap)

@@ -156,6 +156,11 @@ class Supply:
     def _wants(self, endpoint: Endpoint, tenant_cap: float, now: float) -> bool:
         if len(endpoint.slots) > endpoint.open + endpoint.coming and at_cap(endpoint, tenant_cap):
             return False  # until the one that is closing has gone
+        vetting = sum(
+            slot.vets is not None and slot.endpoint is endpoint for slot in endpoint.server.connecting
+        )
+        if endpoint.demand <= vetting:
+            return False  # its own sockets are back in a moment
         outage = outages.current(endpoint, now)
         if outage is not None and now < outages.may_evict_at(outage) and lacking(endpoint):
             self.defer(endpoint, outages.may_evict_at(outage))

@@ -106,6 +106,7 @@ class Transitions:
                 witness.vets, witness.state, witness.since, witness.holder = endpoint, VETTING, now, None
                 self._start_connecting(witness, endpoint)
                 self.jobs.append(witness)
+                self._changed[witness.endpoint] = None
                 return
         if victim is not None:
             self._close(victim, Reason.EVICTED if victim.state is IDLE else Reason.YIELDED)

@@ -79,6 +79,8 @@ class _Handle(connection._ConnectionProxy):
                 return value(*args, **kwargs)
             link.tied |= name in _CODECS
             link.dirty |= name not in _STATELESS
+            if link.atomic:
+                link.note_statement("COPY" if name in _COPIES else "")
             return self._timed(value, *args, **kwargs)
 
         return call
@@ -101,6 +103,8 @@ class _Handle(connection._ConnectionProxy):
 
     def _own(self, resource: Any, query: str = "") -> Any:
         resource._connection = self
+        if query and self._live().atomic:
+            self._live().note_statement(query)
         if query and _leaves_state(query):
             self._live().dirty = True
         return resource
@@ -149,6 +153,8 @@ def _statement_method(name: str) -> Any:
             raise released()
         if _leaves_state(query):
             link.dirty = True
+        if link.atomic:
+            link.note_statement(query)
         link.enter()
         try:
             return await getattr(self._raw, name)(query, *args, **kwargs)
@@ -198,6 +204,7 @@ class AsyncpgLink(PostgresLink):
         super().__init__(io, raw._transport.get_extra_info("socket").fileno())
         self.raw = raw
         self._protocol = raw._protocol
+        self._has_failed = False
         self._pooled_protocol: PooledProtocol | None = None
         self._timeouts: Timeouts | None = None
         # asyncpg describes a statement without a Sync, so the server keeps its locks until something runs.
@@ -294,6 +301,7 @@ class AsyncpgLink(PostgresLink):
 
     def note_error(self, error: BaseException) -> None:
         super().note_error(error)
+        self._has_failed = True
         self.unsynced |= getattr(error, "severity", None) is None  # not the server's, as for a bad argument
         if isinstance(error, TimeoutError):  # asyncpg's own `timeout=`, which sends a cancel request
             self.fault = Fault.INTERRUPTED
@@ -354,11 +362,15 @@ class AsyncpgLink(PostgresLink):
         return bool(self._protocol.is_in_transaction())
 
     async def begin(self, handle: Any) -> None:
-        handle._transaction, self._began = handle.transaction(), True
+        handle._transaction, self._began, self._has_failed = handle.transaction(), True, False
+        self.statements.clear()
         await handle._transaction.start()
 
     async def commit(self, handle: Any) -> None:
         if self._began:
+            if self._has_failed and self.has_written():
+                # Raises if the failure stands. COMMIT would roll back without a word.
+                await handle.execute("SELECT")
             transaction, handle._transaction = handle._transaction, None
             await transaction.commit()
         elif self.in_transaction():

@@ -13,7 +13,7 @@ from time import monotonic
 from typing import Any, ClassVar, Literal, Protocol, Self, TypeVar
 
 from forebay._core import Failure
-from forebay._errors import ConnectionReleased
+from forebay._errors import ConnectionReleased, Error
 from forebay._settings import Timeouts
 from forebay._tenancy.targets import Binding
 from forebay._tenancy.urls import Address
@@ -58,6 +58,10 @@ def released() -> ConnectionReleased:
     )
 
 
+def closed_in_transaction() -> Error:
+    return Error("the connection was closed inside pool.transaction(), so nothing was committed")
+
+
 class Link(ABC):
     #: Whether a block that ends normally commits, as the users of DB-API drivers expect.
     commits: ClassVar[bool] = True
@@ -75,7 +79,9 @@ class Link(ABC):
         self.quiet_since = monotonic()  # when the last call ended
         # Kept by the pool:
         self.revoked: Callable[[], Exception] | None = None  # set if the lease was ended from outside
-        self.work_lost = False  # revoking undid a transaction, and the borrower has not been told
+        # Whether revoking undid work of which the borrower has not been told; None until that is judged.
+        self.work_lost: bool | None = None
+        self.atomic = False  # the lease was promised one transaction
         self.on_abandoned: Callable[[object], None] = lambda token: None
 
     def enter(self) -> None:
@@ -91,6 +97,10 @@ class Link(ABC):
         self.quiet_since = now = monotonic()
         self.clocked += now
         self.running -= 1
+
+    def doom(self, error: Callable[[], Exception]) -> None:
+        """An error has rolled back earlier work. Nothing that follows may commit as if it had not."""
+        self.work_lost, self.revoked = True, error
 
     def in_database(self, now: float) -> float:
         seconds = self.clocked + self.running * now

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Self
 from forebay._core import Failure
 from forebay._drivers import mysql_codes as codes
 from forebay._drivers import mysql_session as session
-from forebay._drivers.link import BindingRefused, Fault, Fetch, Io, MissingBinding
+from forebay._drivers.link import BindingRefused, Fault, Fetch, Io, MissingBinding, closed_in_transaction
 from forebay._drivers.mysql_connect import connect_arguments
 from forebay._drivers.sockets import SocketLink
 from forebay._errors import Error
@@ -317,7 +317,9 @@ class MysqlLink(SocketLink):
             recast = kind(*error.args)
             recast.__dict__.update(error.__dict__)
             raise recast from None
-        if code in codes.MAYBE_DROPPED:
+        if code == codes.DEADLOCK and self.atomic:
+            self.doom(partial(type(error), code, "an earlier deadlock rolled back this block's transaction"))
+        elif code in codes.MAYBE_DROPPED:
             self.dirty = True  # so that the release selects the database again, and finds out
         elif code in codes.READ_ONLY and re.search(r"read.only", str(error)):
             # A server that was read-only from the start may be a replica, used on purpose.
@@ -368,6 +370,8 @@ class MysqlLink(SocketLink):
         await self.result(handle.begin())
 
     async def commit(self, handle: Any) -> None:
+        if self.closed_by_borrower and self.atomic:
+            raise closed_in_transaction()
         if self.closed_by_borrower or not (self.in_transaction() or self._has_unread_result()):
             return
         if self.fault is Fault.INTERRUPTED:

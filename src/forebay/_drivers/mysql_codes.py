@@ -6,6 +6,7 @@ from forebay._core import Failure
 
 STATEMENT_TIMEOUTS = {1969, 3024}
 LOCK_TIMEOUT = 1205
+DEADLOCK = 1213
 NO_SUCH_DATABASE = {1044, 1049, 1059, 1102, 1300}
 MAYBE_DROPPED = {1046, 1049, 1146}  # what a statement gets once its database has gone
 NO_SUCH_THREAD = 1094

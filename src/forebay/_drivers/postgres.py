@@ -13,7 +13,7 @@ from forebay._drivers.link import BindingRefused, Fault, Io, MissingBinding
 from forebay._drivers.pooler import TRACKED_SETTINGS, Pooler
 from forebay._drivers.sockets import SocketLink
 from forebay._settings import Timeouts
-from forebay._sql import POSTGRESQL
+from forebay._sql import POSTGRESQL, Effect
 from forebay._tenancy.targets import UNBOUND, Binding
 from forebay._tenancy.urls import Address, Login
 
@@ -68,6 +68,8 @@ _CONNECT_FAILURES = [
     ),
     (re.compile(r"FATAL|password|invalid \S+ value"), Failure.REFUSED),
 ]
+_STATEMENTS_KEPT = 100
+_WRITES = re.compile(r"(?<!for )(?<!key )\b(insert|update|delete|merge|copy|notify)\b", re.IGNORECASE)
 _STALE_CACHE = re.compile(r"cached plan must not change|cache lookup failed")
 
 
@@ -89,6 +91,7 @@ class PostgresLink(SocketLink):
         self._server = ""
         self._wants_writes: bool | None = None  # None if the URL does not say
         self._refused_write = False
+        self.statements: list[str | bytes] = []  # of the open transaction; read only if it fails
 
     @classmethod
     async def open(
@@ -209,8 +212,22 @@ class PostgresLink(SocketLink):
     async def roll_back_transaction(self, deadline: float) -> None:
         await self.script(";".join(self.pooler.end("ROLLBACK")) if self.pooler else "ROLLBACK", deadline)
 
+    def note_statement(self, sql: str | bytes) -> None:
+        if len(self.statements) < _STATEMENTS_KEPT:
+            self.statements.append(sql)
+
+    def has_written(self) -> bool:
+        """Whether a statement that succeeded in this transaction may have changed data."""
+        return len(self.statements) >= _STATEMENTS_KEPT or any(
+            POSTGRESQL.effect(sql) is Effect.UNKNOWN
+            or _WRITES.search(sql if isinstance(sql, str) else sql.decode(errors="replace"))
+            for sql in self.statements
+        )
+
     def note_error(self, error: BaseException) -> None:
         """See every error of a borrower's statement."""
+        if 0 < len(self.statements) < _STATEMENTS_KEPT:
+            self.statements.pop()
         if not isinstance(error, Exception):
             self.fault = Fault.INTERRUPTED
         elif (sqlstate := self.sqlstate_of(error)) == _READ_ONLY_ERROR:

@@ -17,7 +17,7 @@ from psycopg import errors, generators, pq, waiting
 from psycopg.adapt import AdaptersMap
 
 from forebay._core import Failure
-from forebay._drivers.link import Fault, Fetch, Io, released
+from forebay._drivers.link import Fault, Fetch, Io, closed_in_transaction, released
 from forebay._drivers.pooler import Pooler
 from forebay._drivers.postgres import PostgresLink, dsn_of, failure_in
 from forebay._drivers.psycopg_pooler import PooledHandle, named_like
@@ -72,8 +72,11 @@ def _watched(cursor_type: Any) -> Any:
             link = self._conn._link
             link.unread_statement = False
             # Where the cursor has merged the parameters in, the text without them is the one worth caching.
-            if _leaves_state(query if type(query) is str else converted.query):
+            sql = query if type(query) is str else bytes(converted.query)
+            if _leaves_state(sql):
                 link.dirty = True
+            if link._pgconn.transaction_status != _IDLE:
+                link.note_statement(sql)
             return converted
 
         def _check_result_for_fetch(self) -> Any:
@@ -120,6 +123,8 @@ class _Handle:
         if link.unread_statement:
             link.dirty = True
         link.unread_statement = True
+        if link.statements and link._pgconn.transaction_status == _IDLE:
+            link.statements.clear()
         return super()._start_query()  # type: ignore[misc]
 
     # libpq's callbacks reach the real connection, so these belong to it.
@@ -316,6 +321,8 @@ class _PsycopgLink(PostgresLink):
             return
         handle.__class__ = self._released_type
         self._began = False
+        if self.statements:
+            self.statements.clear()
         if self.unread_statement:
             self.dirty, self.unread_statement = True, False
         if self._saved_callbacks is not None:
@@ -341,8 +348,8 @@ class _PsycopgLink(PostgresLink):
         await self._enter(handle._transaction)
 
     async def commit(self, handle: Any) -> None:
-        if handle._closed:
-            return
+        if handle._closed and self._began:
+            raise closed_in_transaction()
         if self.raw.closed and self._began:
             raise psycopg.OperationalError("the connection was lost, and its transaction was not committed")
         if self.raw.closed:
@@ -352,6 +359,12 @@ class _PsycopgLink(PostgresLink):
                 raise Error(
                     "cannot commit: a stream, COPY or pipeline is still open; finish it inside the block"
                 )
+        elif self._pgconn.transaction_status == pq.TransactionStatus.INERROR and self.has_written():
+            # The server would answer COMMIT by rolling back, without a word.
+            raise errors.InFailedSqlTransaction(
+                "a statement failed or was cut short, which rolled back this block's earlier writes; "
+                "put a statement that may fail in `with conn.transaction():`"
+            )
         elif self._began:
             await self._exit(handle._transaction)
         else:
@@ -373,6 +386,8 @@ class _PsycopgLink(PostgresLink):
         cursor = await self._result(handle.execute(sql, params))
         if fetch == "count":
             return cursor.rowcount
+        if cursor.pgresult.status == pq.ExecStatus.COMMAND_OK:  # it has run, so an error would mislead
+            return None if fetch == "one" else []
         return await self._result(cursor.fetchone() if fetch == "one" else cursor.fetchall())
 
     async def _enter(self, transaction: Any) -> None:

@@ -6,6 +6,7 @@ import ctypes
 import sqlite3
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from threading import Lock
 from time import monotonic
@@ -15,7 +16,7 @@ from weakref import WeakSet
 
 from forebay import _errors
 from forebay._core import Failure
-from forebay._drivers.link import CannotReset, Fetch, Io, Link
+from forebay._drivers.link import CannotReset, Fetch, Io, Link, closed_in_transaction
 from forebay._drivers.sqlite_handle import Handle, Stream
 from forebay._settings import Timeouts
 from forebay._tenancy.targets import Binding
@@ -94,9 +95,15 @@ class SqliteLink(Link):
     def call(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.enter()
         self._started_at = monotonic()
+        was_open = False
         try:
+            was_open = self.raw.in_transaction
             return method(*args, **kwargs)
-        except sqlite3.OperationalError as error:
+        except sqlite3.DatabaseError as error:
+            # Some errors, our own timeout among them, make SQLite roll back the whole transaction.
+            if was_open and (self._timed_out or self.atomic) and not (self.revoked or self.in_transaction()):
+                kind = StatementTimeout if self._timed_out else sqlite3.OperationalError
+                self.doom(partial(kind, "an earlier error rolled back this block's transaction"))
             if (interruption := self._interruption) is not None:
                 self._interruption = None
                 raise interruption from None
@@ -245,6 +252,8 @@ class SqliteLink(Link):
             )
 
     async def commit(self, handle: Any) -> None:
+        if self.closed and self.atomic:
+            raise closed_in_transaction()
         if self.in_transaction():
             await self.offload(self.call, self._end, "COMMIT")
 

@@ -88,8 +88,8 @@ async def _wait_for_slot(lease: BaseLease, holder: int, started: float, deadline
         if outcome is Outcome.SHED:
             engine.counters.shed += 1
             raise Overloaded(
-                f"{engine.config.settings.max_waiting} requests wait for a connection, which is max_waiting, "
-                "and this one's backlog is the longest"
+                f"the queue for a connection is full (max_waiting={engine.config.settings.max_waiting}), "
+                "and this request's backlog is the longest"
             )
         if outcome is Outcome.UNREACHABLE:
             if isinstance(ticket.cause, ConfigError):

@@ -74,7 +74,8 @@ def reclaim(engine: Engine, slot: Slot, token: object) -> None:
 def revoke(engine: Engine, slot: Slot, reason: Reason) -> None:
     """End a lease from outside. The link's `revoked` must be set."""
     pooled: Pooled = slot.payload
-    pooled.link.work_lost = bool(pooled.link.running) or pooled.link.in_transaction()
+    if pooled.link.work_lost is None:
+        pooled.link.work_lost = bool(pooled.link.running) or pooled.link.in_transaction()
     holder, pooled.site = slot.holder, None
     if holder is not None:
         engine.apply(lambda scheduler, now: scheduler.release(slot, holder, now, reason))

@@ -16,7 +16,7 @@ from time import monotonic
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from forebay._core import Reason, Slot
+from forebay._core import Reason, Scheduler, Slot
 from forebay._drivers.link import Fault, Fetch, Link
 from forebay._errors import Error
 from forebay._observe.sites import Site
@@ -161,8 +161,11 @@ class BaseLease:
     async def _acquire(self, holder: int) -> Any:
         if self.handle is None:
             await checkout.acquire(self, holder)
+        if self.bypasses_drain:  # the tenant must be left with no socket again
+            self.engine.apply(Scheduler.expel, self.route.tenant if self.route else self.tenant)
         if self.transactional:
             await self.link.begin(self.handle)
+            self.link.atomic = True
         return self.handle
 
     async def _release(self, error: BaseException | None) -> bool:
@@ -186,7 +189,8 @@ class BaseLease:
     async def _commit(self) -> None:
         link = self.link
         if link.revoked is not None:
-            if link.work_lost:
+            was_open = link.in_transaction()  # read first: the close that ends it follows the judgement
+            if self.transactional or (was_open if link.work_lost is None else link.work_lost):
                 raise link.revoked()
         elif link.running:
             if self.transactional or link.commits:
@@ -203,6 +207,7 @@ class BaseLease:
         if pooled is None or slot.holder is not token:
             return
         link, clean = pooled.link, False
+        link.atomic = False
         try:
             if not (link.running or link.revoked or link.fault is Fault.INTERRUPTED):
                 deadline = own_deadline(self.engine)

@@ -56,6 +56,7 @@ _FUNCTIONS = (shared.FUNCTIONS - _KEYWORDS) | words("""
     make_interval make_time make_timestamp make_timestamptz masklen md5 mode netmask network now
     num_nonnulls num_nulls numrange obj_description percentile_cont percentile_disc
     pg_advisory_xact_lock pg_advisory_xact_lock_shared pg_backend_pid pg_collation_is_visible
+    pg_listening_channels pg_my_temp_schema
     pg_column_size pg_current_wal_lsn pg_current_xact_id pg_database_size pg_get_constraintdef
     pg_get_expr pg_get_indexdef pg_get_serial_sequence pg_get_userbyid pg_get_viewdef pg_has_role
     pg_is_in_recovery pg_last_wal_replay_lsn pg_notify pg_postmaster_start_time pg_relation_size

@@ -7,7 +7,7 @@ from os.path import normpath
 from forebay._errors import ConfigError
 from forebay._settings import Settings
 from forebay._tenancy.context import LONGEST_NAME, check_name, unknown
-from forebay._tenancy.targets import UNBOUND, Target, Template, TenantRoute, binding_of
+from forebay._tenancy.targets import UNBOUND, NameTooLong, Target, Template, TenantRoute, binding_of
 from forebay._tenancy.urls import PLACEHOLDER
 
 Lookup = Callable[[str], Target | str | Awaitable[Target | str | None] | None]
@@ -43,7 +43,10 @@ class Source:
             raise ConfigError(
                 f"a lookup must return forebay.Target, a URL or None, not {type(answer).__name__}"
             )
-        route = self._route(Template(self._complete(answer)), name)
+        try:
+            route = self._route(Template(self._complete(answer)), name)
+        except NameTooLong:
+            raise unknown(name) from None
         database = route.endpoint.database or ""
         if route.endpoint.login.family == "postgresql" and len(database.encode()) > LONGEST_NAME:
             raise unknown(name)

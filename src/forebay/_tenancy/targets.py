@@ -40,6 +40,10 @@ class Target:
     password: str | PasswordProvider | None = field(default=None, repr=False)
 
 
+class NameTooLong(ConfigError):
+    pass
+
+
 class Binding(NamedTuple):
     """Session state that makes a socket serve one tenant."""
 
@@ -103,6 +107,12 @@ class Template:
                 role and _fill_name(role, tenant, _SYSTEM_ROLES),
                 tuple((name, value.replace(PLACEHOLDER, tenant)) for name, value in settings),
             )
+            # The login may become every tenant's role, and a later schema is every tenant's.
+            is_login = role != binding.role == login.user == self.address.login.user
+            if is_login or any(
+                own != name and name in schemas for own, name in zip(schemas, binding.schemas, strict=True)
+            ):
+                raise unknown(tenant)
         return TenantRoute(tenant, address, login.server, central, not self.names_endpoint, binding=binding)
 
     def _mysql_route(self, tenant: str, central: bool) -> TenantRoute:
@@ -157,7 +167,7 @@ def binding_of(target: Target) -> Binding:
         if not isinstance(name, str) or not name or not name.isprintable():
             raise ConfigError(f"a schema or role must be a name, not {name!r}")
         if len(name.replace(PLACEHOLDER, "x").encode()) > LONGEST_NAME:
-            raise ConfigError(f"a schema or role has at most {LONGEST_NAME} bytes; shorten it")
+            raise NameTooLong(f"a schema or role has at most {LONGEST_NAME} bytes; shorten it")
     if not isinstance(settings, Mapping):
         raise ConfigError('settings= maps names to values, as in {"app.tenant_id": "{tenant}"}')
     for name, value in settings.items():
