@@ -115,10 +115,23 @@ async def test_a_budget_too_small_shows_the_sum(backend):
 
 
 async def test_options_that_would_escape_the_budget_are_refused(backend):
-    with pytest.raises(forebay.ConfigError, match="maxPoolSize"):
-        backend.pool(backend.url() + "&maxPoolSize=100")
+    with pytest.raises(forebay.ConfigError, match="loadBalanced"):
+        backend.pool(backend.url() + "&loadBalanced=true")
     with pytest.raises(forebay.ConfigError, match="serverMonitoringMode"):
         backend.pool(options={"serverMonitoringMode": "stream"})
+
+
+async def test_the_budget_replaces_the_drivers_pool_sizes(backend):
+    for url, options in (
+        ("&maxPoolSize=100&minPoolSize=20", {}),
+        ("", {"maxpoolsize": 1, "minPoolSize": 20}),
+    ):
+        subject = backend.pool(backend.url() + url, options=options, max_connections=3)
+        await release(await subject.fill("ab"))
+        async with subject.connection("a") as lease:
+            assert lease.conn.client.options.pool_options.min_pool_size == 0
+        assert backend.sockets() == 3
+        await subject.call(subject.pool.close)
 
 
 async def test_the_cap_of_a_tenant_with_its_own_login_shrinks_as_more_are_live(backend):

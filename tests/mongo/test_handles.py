@@ -65,6 +65,7 @@ async def test_the_accidental_routes_to_another_database_are_refused(backend):
     subject = backend.pool(backend.url(user="root"))
     async with subject.connection("a") as lease:
         db = lease.conn
+        by_hand = (AsyncDatabase if backend.asynchronous else Database)(db.client, "tenant_b")
         for use in (
             lambda: db.client.tenant_b,
             lambda: db.client["tenant_b"],
@@ -73,6 +74,9 @@ async def test_the_accidental_routes_to_another_database_are_refused(backend):
             lambda: db.client.drop_database("tenant_b"),
             lambda: db.client.admin["system.version"],
             lambda: db.client.admin.command("listDatabases"),
+            by_hand.owner.find_one,
+            lambda: by_hand.stolen.insert_one({}),
+            lambda: by_hand.stolen.insert_many([{}]),
             db.client.list_database_names,
             db.client.watch,
             lambda: db.client.bulk_write([pymongo.InsertOne({}, namespace="tenant_b.stolen")]),

@@ -2,12 +2,13 @@
 
 import asyncio
 
+import bson
 import pymongo
 import pytest
 
 import forebay
 from tests.harness import TENANTS, until
-from tests.mongo.conftest import visit
+from tests.mongo.conftest import owner, visit
 
 
 def open_transactions(backend):
@@ -42,6 +43,46 @@ async def test_a_swallowed_error_fails_the_commit(replicated):
     assert replicated.items() == []
 
 
+async def test_half_of_a_bulk_write_is_never_committed(replicated):
+    subject = replicated.pool(max_connections=2)
+    # The first of two batches is sent before the second is encoded.
+    writes = [pymongo.InsertOne({"_id": 1}), pymongo.DeleteOne({"_id": object()})]
+    with pytest.raises(pymongo.errors.PyMongoError, match="cut short by InvalidDocument"):
+        async with subject.transaction("a") as lease:
+            with pytest.raises(bson.InvalidDocument):
+                await lease.call(lease.conn.item.bulk_write, writes)
+    assert (replicated.items(), open_transactions(replicated)) == ([], 0)
+    async with subject.transaction("a") as lease:
+        await lease.call(lease.conn.item.insert_one, {"_id": 2})
+    assert replicated.items() == [2]
+
+
+@pytest.mark.parametrize("asynchronous", [True])
+async def test_a_swallowed_cancellation_fails_the_commit(replicated):
+    with pytest.raises(pymongo.errors.PyMongoError, match="cut short by CancelledError"):
+        async with replicated.pool().pool.transaction("a") as db:
+            await db.item.insert_one({"_id": 1})
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(db.owner.find_one({"$where": "sleep(300) || true"}), 0.05)
+    await until(lambda: not open_transactions(replicated))
+    assert replicated.items() == []
+
+
+async def test_an_unacknowledged_write_cannot_leave_the_transaction(replicated):
+    async with replicated.pool().transaction("a") as lease:
+        items = lease.conn.item.with_options(write_concern=pymongo.WriteConcern(w=0))
+        for ordered in (True, False):
+            with pytest.raises(pymongo.errors.InvalidOperation, match="w=0"):
+                await lease.call(items.insert_many, [{"_id": 1}], ordered=ordered)
+    assert replicated.items() == []
+
+
+async def test_a_wrong_set_name_is_not_called_an_outage(replicated):
+    with pytest.raises(forebay.Unavailable, match="refused") as caught:
+        await owner(replicated.pool(replicated.url() + "_typo"), "a")
+    assert "not the replica set" in str(caught.value.__cause__)
+
+
 async def test_a_borrowers_own_transaction_commits_or_is_aborted_at_release(replicated):
     async with replicated.pool().connection("a") as lease:
         session = lease.conn.client.start_session()
@@ -59,6 +100,8 @@ async def test_an_idle_transaction_is_aborted(replicated):
         async with subject.transaction("a") as lease:
             await lease.call(lease.conn.item.insert_one, {"_id": 1})
             await until(lambda: not open_transactions(replicated))
+            with pytest.raises(forebay.IdleInTransactionTimeout):
+                await lease.call(lease.conn.item.insert_one, {"_id": 2})
     assert replicated.items() == []
 
 

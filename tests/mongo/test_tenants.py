@@ -1,5 +1,7 @@
 """Which database a name leads to, and that nothing but `provision` creates one."""
 
+import uuid
+
 import pymongo.errors
 import pytest
 
@@ -51,6 +53,20 @@ async def test_provision_creates_a_tenant_and_a_drain_lets_it_go(backend):
     drain.resume()
     with pytest.raises(forebay.UnknownTenant):
         await owner(subject, "new")
+
+
+async def test_a_tenant_that_a_lookup_has_just_learnt_of_can_be_provisioned(backend, valkey):
+    homes, directory = {}, forebay.Directory(valkey.url(), name=uuid.uuid4().hex)
+    subject = backend.pool(homes.get, directory=directory)
+    with pytest.raises(forebay.UnknownTenant):
+        await owner(subject, "late")
+    homes["late"] = homes["other"] = backend.url("late")
+    with pytest.raises(forebay.UnknownTenant) as caught:
+        await owner(subject, "other")
+    assert "pool.provision(tenant)" in str(caught.value.__cause__)
+    await subject.call(subject.pool.provision, "late")
+    assert backend.root.tenant_late.list_collection_names() == ["forebay_tenant"]
+    backend.root.drop_database("tenant_late")
 
 
 async def test_a_failed_provision_admits_nobody(backend):

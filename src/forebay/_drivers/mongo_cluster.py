@@ -14,10 +14,11 @@ from urllib.parse import quote, urlencode
 from weakref import WeakKeyDictionary
 
 from pymongo.auth_shared import _Cache
-from pymongo.errors import ServerSelectionTimeoutError
+from pymongo.errors import ConfigurationError, ServerSelectionTimeoutError
 
 from forebay._drivers.link import Io
 from forebay._drivers.mongo_seats import Seat, result
+from forebay._tenancy.mongodb import without_pool_sizes
 from forebay._tenancy.urls import Address
 
 _ONE_CHANGE = 1e-4  # a selection with this timeout returns at the next news from any monitor
@@ -85,8 +86,12 @@ class Cluster:
                 return
             except ServerSelectionTimeoutError as error:
                 causes = [member.error for member in topology.description.server_descriptions().values()]
+                if not causes:  # PyMongo forgets a host that answers as something else
+                    raise ConfigurationError(
+                        "the URL's hosts are not the replica set that it names"
+                    ) from error
                 if all(causes):
-                    raise error from next(iter(causes), None)
+                    raise error from causes[0]
                 if monotonic() >= deadline:
                     raise TimeoutError("no suitable member answered in time") from error
 
@@ -130,13 +135,13 @@ class Cluster:
 
     def _arguments(self, password: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
         login, auth_database = self._address
-        query = urlencode(login.query, safe=":,", quote_via=quote)
+        query = urlencode(without_pool_sizes(login.query), safe=":,", quote_via=quote)
         arguments = {"host": f"{login.driver}://{login.hosts}/{quote(auth_database or '')}?{query}"}
         arguments |= {
             name: value for name, value in (("username", login.user), ("password", password)) if value
         }
         own = {"connect": False, "serverMonitoringMode": "poll", "_pool_class": self._make_pool}
-        return {**arguments, **options, **own}
+        return {**arguments, **dict(without_pool_sizes(options.items())), **own}
 
     def _make_pool(self, *args: Any, **kwargs: Any) -> Seat:
         seat = self._seat_type(self._io, *args, **kwargs)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 from pymongo import AsyncMongoClient, MongoClient
 from pymongo.asynchronous.client_session import AsyncClientSession
 from pymongo.asynchronous.database import AsyncDatabase
+from pymongo.errors import ConnectionFailure, InvalidOperation, OperationFailure
 from pymongo.synchronous.client_session import ClientSession
 from pymongo.synchronous.database import Database
 
@@ -110,11 +111,36 @@ class Lent(Seated):
         check_command(self._name, database, command)
 
     def _run_operation(self, operation: Any, run_with_conn: Any, address: Any = None) -> Any:
+        if operation.db != self._name:  # a `Database` that was built by hand around this client
+            raise elsewhere()
         if operation.name == "getMore":
             run_with_conn = partial(_get_more, run_with_conn)
         elif operation.limit != -1:  # not `find_one`, which leaves nothing to read
             self._live().cursors.add(run_with_conn.__self__)
         return super()._run_operation(operation, run_with_conn, address)
+
+    def _retry_with_session(
+        self, retryable: bool, func: Any, session: Any, bulk: Any, *args: Any, **kw: Any
+    ) -> Any:
+        if hasattr(bulk, "collection") and bulk.collection.database.name != self._name:
+            raise elsewhere()
+        return super()._retry_with_session(retryable, func, session, bulk, *args, **kw)
+
+    def _conn_for_writes(self, session: Any, operation: str) -> Any:
+        """PyMongo comes here only for a bulk write with `w=0`, which it sends outside any session."""
+        if self._session is not None:
+            raise InvalidOperation("a write with w=0 cannot be part of a transaction")
+        return super()._conn_for_writes(session, operation)
+
+    def _note_failure(
+        self, error: BaseException, func: Any, session: Any, bulk: Any, *_: Any, **__: Any
+    ) -> None:
+        """The server aborts a transaction on its own errors, but cannot tell that we gave up half-way."""
+        link = self._link
+        if link is None or self._session is None or isinstance(error, OperationFailure):
+            return
+        if bulk is not None or isinstance(error, ConnectionFailure) or not isinstance(error, Exception):
+            link.cut_short_by = error
 
     def _retryable_read(self, func: Any, read_pref: Any, session: Any, *args: Any, **kwargs: Any) -> Any:
         # PyMongo decides on retrying before it looks for a bound session.
@@ -186,7 +212,11 @@ class LentClient(Lent, MongoClient[Any]):
 
     def _retry_internal(self, *args: Any, **kwargs: Any) -> Any:
         with self._live() as link:
-            return link.note_result(super()._retry_internal(*args, **kwargs))
+            try:
+                return link.note_result(super()._retry_internal(*args, **kwargs))
+            except BaseException as error:
+                self._note_failure(error, *args, **kwargs)
+                raise
 
 
 class AsyncLentClient(Lent, AsyncMongoClient[Any]):
@@ -195,7 +225,11 @@ class AsyncLentClient(Lent, AsyncMongoClient[Any]):
 
     async def _retry_internal(self, *args: Any, **kwargs: Any) -> Any:
         with self._live() as link:
-            return link.note_result(await super()._retry_internal(*args, **kwargs))
+            try:
+                return link.note_result(await super()._retry_internal(*args, **kwargs))
+            except BaseException as error:
+                self._note_failure(error, *args, **kwargs)
+                raise
 
 
 class LentDatabase(_Handle, Database[Any]):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ssl
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -57,6 +56,7 @@ class MongoLink(Link):
         # What the current lease has made:
         self.cursors: WeakSet[Any] = WeakSet()
         self.sessions: list[Any] = []
+        self.cut_short_by: BaseException | None = None  # in a transaction, an operation may be half done
         self._cluster, self._may_create = cluster, may_create
         self._seats: dict[object, Seat] = {}
         self._seat_options: Any = None
@@ -103,11 +103,8 @@ class MongoLink(Link):
 
     @classmethod
     def failure_of(cls, error: Exception) -> Failure:
-        cause: BaseException | None = error
-        while cause is not None:
-            if isinstance(cause, ssl.SSLCertVerificationError):
-                return Failure.REFUSED
-            cause = cause.__cause__
+        if "certificate verify failed" in str(error):  # a monitor keeps only the text of its error
+            return Failure.REFUSED
         return Failure.SERVER_DOWN if isinstance(error, ConnectionFailure) else Failure.REFUSED
 
     async def close(self) -> None:
@@ -176,7 +173,10 @@ class MongoLink(Link):
         name = binding.database
         if isinstance(name, DatabaseName) and name.exists_until < monotonic() and not provisioning.get():
             if not (self._may_create or await self._exists(name, deadline)):
-                raise MissingBinding
+                raise MissingBinding from LookupError(
+                    "the tenant's MongoDB database does not exist, or its login has no rights there; "
+                    "pool.provision(tenant) creates it"
+                )
             name.exists_until = inf if self._may_create else monotonic() + _EXISTS_FOR
         self._database = "admin" if name is None else str(name)
         self._statement_timeout = timeouts.statement
@@ -242,7 +242,7 @@ class MongoLink(Link):
     def take_back(self, handle: Any) -> None:
         client = handle._client
         if client._link is not None:
-            client._link = client._session = None
+            client._link = client._session = self.cut_short_by = None
             if self.sessions or self.cursors.data:  # type: ignore[attr-defined]
                 self._collect_leftovers()
 
@@ -284,6 +284,10 @@ class MongoLink(Link):
         handle._read_preference = ReadPreference.PRIMARY
 
     async def commit(self, handle: Any) -> None:
+        if (cause := self.cut_short_by) is not None:
+            labels = ["TransientTransactionError"] if isinstance(cause, ConnectionFailure) else []
+            message = f"an operation was cut short by {type(cause).__name__}, so the transaction was aborted"
+            raise PyMongoError(message, labels) from cause
         if (session := handle._client._session) is not None:
             await result(session.commit_transaction())
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from forebay._errors import ConfigError
 from forebay._settings import Settings, logarithmic
 from forebay._tenancy import mongodb
+from forebay._tenancy.context import check_name
 from forebay._tenancy.routes import Source
 from forebay._tenancy.urls import PLACEHOLDER, Address
 
@@ -74,8 +76,9 @@ async def provision(lease: Any, *, asynchronous: bool) -> None:
     """Create the tenant's database, through a lease that does not ask whether it exists."""
     if lease.route is None:
         engine = lease.pool._running()
-        with engine.lock:  # a lookup may have said a moment ago that there is no such tenant
-            engine.routes.misses.pop(lease.tenant, None)
+        check_name(lease.tenant)
+        if lease.tenant not in engine.routes.known:  # the pool, or its directory, may remember a miss
+            engine.administer(partial(engine.invalidate, lease.tenant))
     token = mongodb.provisioning.set(True)
     try:
         if asynchronous:

@@ -3,23 +3,24 @@
 import re
 from collections.abc import Iterable
 from contextvars import ContextVar
+from typing import TypeVar
 
 from forebay._errors import ConfigError
+
+T = TypeVar("T")
 
 MONITORS = 1  # the sockets on which a client polls each member
 
 _LONGEST_NAME = 63
 _FORBIDDEN = re.compile(r'[/\\. "$*<>:|?\x00]')
 _SYSTEM_DATABASES = ("admin", "local", "config")
-_SIZED_BY_THE_POOL = "the pool sizes each client from max_connections"
+_POOL_SIZES = ("maxpoolsize", "minpoolsize")
 _REFUSED_OPTIONS = {
-    "maxpoolsize": _SIZED_BY_THE_POOL,
-    "minpoolsize": f"{_SIZED_BY_THE_POOL} and min_idle",
     "servermonitoringmode": "the pool polls, which costs each server one socket and not two",
     "loadbalanced": "behind a load balancer every open cursor needs a socket of its own",
     "auto_encryption_opts": "automatic encryption opens clients of its own, outside the budget",
 }
-_HARMLESS = {("servermonitoringmode", "poll"), ("loadbalanced", "false"), ("minpoolsize", "0")}
+_HARMLESS = {("servermonitoringmode", "poll"), ("servermonitoringmode", "auto"), ("loadbalanced", "false")}
 
 #: True while the caller means to create a tenant's database.
 provisioning: ContextVar[bool] = ContextVar("forebay.provisioning", default=False)
@@ -44,6 +45,11 @@ def check_options(options: Iterable[tuple[str, object]]) -> None:
         why = _REFUSED_OPTIONS.get(name.lower())
         if why and (name.lower(), str(value).lower()) not in _HARMLESS:
             raise ConfigError(f"remove the option {name}: {why}")
+
+
+def without_pool_sizes(options: Iterable[tuple[str, T]]) -> list[tuple[str, T]]:
+    """They size PyMongo's own pool, whose place the budget takes. Other programs may share the URL."""
+    return [(name, value) for name, value in options if name.lower() not in _POOL_SIZES]
 
 
 def check_room(limit: str, size: int, central: int = 0) -> None:
