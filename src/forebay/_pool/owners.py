@@ -2,13 +2,15 @@
 
 An entry is a hint. The tenant's database has the last word, so a stale entry costs a search and never
 gives a wrong answer. Each write names the value that it replaces, so none undoes a newer one.
+
+7 and "7" share an entry. A database may tell them apart, so a search for one says nothing of the other.
 """
 
 from __future__ import annotations
 
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
@@ -38,6 +40,7 @@ _MINUTE = 60.0
 _REDIS_TIMEOUT = 1.0
 _CLAIM_GRACE = 60.0  # a claim is made before its object is committed
 _SEARCH_LOCK = 10.0  # how long a process that died in a search holds up the others
+_RENEW_EVERY = 1.0
 _POLL = 0.05
 
 
@@ -53,6 +56,12 @@ class Owned(NamedTuple, Generic[T]):
 
     tenant: str
     value: T
+
+
+class _Entry(NamedTuple):
+    written_at: float
+    kind: str | None  # of the key that it was written for
+    owner: str | None
 
 
 @dataclass(eq=False, slots=True)
@@ -86,7 +95,7 @@ class BaseOwnerIndex(Generic[T]):
         self._pool, self._probe, self._tenants = pool, probe, tenants
         self._miss_ttl, self._timeout = miss_ttl, timeout
         self._prefix = namespace("owners", _FORMAT, name)
-        # A search takes one of these, and it comes back a minute later.
+        # A search takes one of these, and it comes back after a minute, but not while the search runs.
         self._permits = [b"%spermit:%d" % (self._prefix, n) for n in range(searches_per_minute)]
         is_url = isinstance(store, str) and "://" in store
         if store in ("", ":memory:"):
@@ -96,11 +105,11 @@ class BaseOwnerIndex(Generic[T]):
 
     async def _find(self, key: Key) -> Owned[T] | None:
         engine = self._engine()
-        entry, missed = await self._read(self._slot("key", key), self._slot("unknown", key))
+        entry, missed = await self._read(self._slot("key", key), self._typed_slot("unknown", key))
         owned = await self._ask(_owner(entry), key)
         if owned or missed == _miss(entry) or not self._permits:
             return owned
-        searches, slot = self._searches.get(), (engine.runtime.loop, self._slot("key", key))
+        searches, slot = self._searches.get(), (engine.runtime.loop, self._typed_slot("search", key))
         own = _Search(Signal(engine.runtime, monotonic))
         if (search := searches.setdefault(slot, own)) is own:
             try:
@@ -118,7 +127,7 @@ class BaseOwnerIndex(Generic[T]):
 
     async def _claim(self, key: Key, name: str) -> None:
         slot, expected = self._slot("key", key), None
-        while (entry := await self._swap(slot, expected, _entry(name))) != expected:
+        while (entry := await self._swap(slot, expected, _entry(name, key))) != expected:
             if _owner(entry) not in (name, None) and (
                 _is_recent(entry) or await self._ask(_owner(entry), key)
             ):
@@ -139,11 +148,11 @@ class BaseOwnerIndex(Generic[T]):
                 value = await self._engine().runtime.call(self._probe, name, key, blocks=False)
         except UnknownTenant:
             return None
-        return Owned(name, value) if value else None
+        return Owned(name, value) if _is_found(value) else None
 
     async def _run_search(self, search: _Search, slot: object, key: Key, stale: bytes | None) -> None:
         try:
-            search.owner = await self._search_or_join(key, stale)
+            search.owner = await self._search_or_join(search, key, stale)
         except BaseException as error:
             search.error = error
         finally:
@@ -151,54 +160,58 @@ class BaseOwnerIndex(Generic[T]):
             search.done = True
             search.ended.fire()
 
-    async def _search_or_join(self, key: Key, stale: bytes | None) -> str | None:
+    async def _search_or_join(self, search: _Search, key: Key, stale: bytes | None) -> str | None:
         """Wait for any other process's search for this key, and use its answer."""
-        runtime, lock, token = self._engine().runtime, self._slot("search", key), uuid4().bytes
+        runtime, lock, token = self._engine().runtime, self._typed_slot("search", key), uuid4().bytes
+        unknown = self._typed_slot("unknown", key)
         while await self._swap(lock, None, token, _SEARCH_LOCK) is not None:
             await runtime.wait(runtime.waker(), _POLL)
         try:
-            entry, missed = await self._read(self._slot("key", key), self._slot("unknown", key))
+            entry, missed = await self._read(self._slot("key", key), unknown)
             if entry != stale and _owner(entry) is not None:
                 return _owner(entry)
             if missed == _miss(entry):
                 return None
-            await self._take_permit()
-            owner = await self._visit_all(key, lock, token)
-            mended = _entry(owner) if owner else entry if _is_recent(entry) else None
+            runtime.spawn(self._keep_held, search, lock, await self._take_permit(token), token)
+            owner = await self._visit_all(key)
+            may_be_right = _is_recent(entry) or _parse(entry).kind not in (_kind(key), None)
+            mended = _entry(owner, key) if owner else entry if may_be_right else None
             await self._swap(self._slot("key", key), entry, mended)
             if owner is None and self._miss_ttl:
-                await self._swap(self._slot("unknown", key), missed, _miss(mended), self._miss_ttl)
+                await self._swap(unknown, missed, _miss(mended), self._miss_ttl)
             return owner
         finally:
             with suppress(Unavailable):
                 await self._swap(lock, token, None)
 
-    async def _take_permit(self) -> None:
+    async def _take_permit(self, token: bytes) -> bytes:
         for permit, taken in zip(self._permits, await self._read(*self._permits), strict=True):
-            if taken is None and await self._swap(permit, None, b"1", _MINUTE) is None:
-                return
+            if taken is None and await self._swap(permit, None, token, _MINUTE) is None:
+                return permit
         raise SearchLimited(
             f"the key is not in the index, and the {len(self._permits)} searches that "
             "searches_per_minute allows have been made"
         )
 
-    async def _visit_all(self, key: Key, lock: bytes, token: bytes) -> str | None:
-        engine, owners, renewed_at = self._engine(), [], monotonic()
+    async def _keep_held(self, search: _Search, lock: bytes, permit: bytes, token: bytes) -> None:
+        """Or searches that outlast their minute would pile up, and slow each other further."""
+        due_at = monotonic() + _MINUTE
+        while not await search.ended.until(lambda: search.done, monotonic() + _RENEW_EVERY):
+            with suppress(Unavailable, PoolClosed):
+                await self._swap(lock, token, token, _SEARCH_LOCK)
+                await self._swap(permit, token, token, max(_SEARCH_LOCK, due_at - monotonic()))
+
+    async def _visit_all(self, key: Key) -> str | None:
+        engine, owners = self._engine(), []
 
         def probe(tenant: str) -> Any:
             return self._probe(tenant, key)
 
-        def note(step: Progress) -> Any:
-            nonlocal renewed_at
-            if step.result:
+        def note(step: Progress) -> None:
+            if _is_found(step.result):
                 owners.append(step.tenant)
             if step.error is not None and not isinstance(step.error, UnknownTenant):
                 failures[:] = [step.error]
-            if monotonic() - renewed_at < 1:
-                return None
-            renewed_at = monotonic()
-            renewal = self._swap(lock, token, token, _SEARCH_LOCK)
-            return renewal if engine.config.asynchronous else drive(renewal)
 
         failures: list[Exception] = []
         tenants: Any = self._tenants
@@ -227,6 +240,9 @@ class BaseOwnerIndex(Generic[T]):
         if len(text) > _LONGEST_KEY:
             raise ConfigError(f"a key has at most {_LONGEST_KEY:,} characters")
         return self._prefix + f"{kind}:{text}".encode(errors="surrogatepass")
+
+    def _typed_slot(self, kind: str, key: Key) -> bytes:
+        return self._slot(f"{kind}:{_kind(key)}", key)
 
     async def _read(self, *slots: bytes) -> list[bytes | None]:
         return await self._store.run(self._engine().runtime.loop, self._store.read, slots)
@@ -267,8 +283,21 @@ class AsyncOwnerIndex(BaseOwnerIndex[T]):
         await self._release(key, self._pool._name(tenant))
 
 
-def _entry(owner: str) -> bytes:
-    return f"{_FORMAT} {time.time():.6f} {owner}".encode()
+def _is_found(value: object) -> bool:
+    if isinstance(value, Iterator | AsyncIterator):
+        raise ConfigError(
+            "the probe returned a cursor or another iterator, which is true even when it is empty; "
+            "fetch the object inside the probe"
+        )
+    return bool(value)
+
+
+def _kind(key: Key) -> str:
+    return "str" if isinstance(key, str) else "int" if isinstance(key, int) else "uuid"
+
+
+def _entry(owner: str, key: Key) -> bytes:
+    return f"{_FORMAT} {time.time():.6f} {_kind(key)} {owner}".encode()
 
 
 def _miss(entry: bytes | None) -> bytes:
@@ -276,18 +305,18 @@ def _miss(entry: bytes | None) -> bytes:
     return b"%d %s" % (_FORMAT, entry or b"")
 
 
-def _parse(entry: bytes | None) -> tuple[float, str | None]:
-    """When the entry was written, and its owner. One that cannot be read counts as none."""
+def _parse(entry: bytes | None) -> _Entry:
+    """One that cannot be read counts as none."""
     with suppress(ValueError):
-        version, written_at, owner = (entry or b"").decode().split(" ", 2)
+        version, written_at, kind, owner = (entry or b"").decode().split(" ", 3)
         if int(version) == _FORMAT:
-            return float(written_at), owner
-    return 0.0, None
+            return _Entry(float(written_at), kind, owner)
+    return _Entry(0.0, None, None)
 
 
 def _owner(entry: bytes | None) -> str | None:
-    return _parse(entry)[1]
+    return _parse(entry).owner
 
 
 def _is_recent(entry: bytes | None) -> bool:
-    return time.time() - _parse(entry)[0] < _CLAIM_GRACE
+    return time.time() - _parse(entry).written_at < _CLAIM_GRACE

@@ -75,21 +75,23 @@ class RedisStore(Store):
         try:
             import redis
             from redis.backoff import NoBackoff
+            from redis.connection import parse_url
             from redis.retry import Retry
         except ImportError as missing:
             raise ConfigError("Redis needs its client: pip install 'forebay[redis]'") from missing
 
         def client() -> Any:
-            connections = redis.BlockingConnectionPool.from_url(
-                url,
-                max_connections=_THREADS,
-                timeout=4 * timeout,
-                socket_timeout=timeout,
-                socket_connect_timeout=timeout,
-                retry=Retry(NoBackoff(), 0),
-                protocol=2,
-            )
-            return redis.Redis.from_pool(connections)
+            # These override the URL's own, which may have been written for another program.
+            own = {
+                "max_connections": _THREADS,
+                "timeout": 4 * timeout,
+                "socket_timeout": timeout,
+                "socket_connect_timeout": timeout,
+                "retry": Retry(NoBackoff(), 0),
+                "protocol": 2,
+                "decode_responses": False,
+            }
+            return redis.Redis.from_pool(redis.BlockingConnectionPool(**parse_url(url) | own))
 
         self.failures = (redis.RedisError, OSError)
         self._clients = PerProcess(client)

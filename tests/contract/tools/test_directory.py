@@ -67,6 +67,16 @@ async def test_an_unreadable_entry_is_replaced(central, valkey, name, value):
     assert central.asked == ["t"]
 
 
+@pytest.mark.parametrize("option", ["decode_responses=True", "protocol=3"])
+async def test_a_url_written_for_another_program_still_hears(central, backend, valkey, name, option):
+    subject = backend.pool(central.lookup, directory=forebay.Directory(f"{valkey.url()}?{option}", name=name))
+    assert await subject.owner("t") == "a"
+    central.homes["t"] = "b"
+    central.directory().invalidate("t")
+    async with asyncio.timeout(4):  # a process that cannot hear looks again after five seconds
+        await arrives(subject, "b")
+
+
 async def test_a_pools_invalidation_reaches_the_others_connections(central):
     first, second = central.pool(), central.pool()
     assert [await first.owner("t"), await second.owner("t")] == ["a", "a"]

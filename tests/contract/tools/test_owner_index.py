@@ -1,4 +1,5 @@
 import asyncio
+import threading
 from collections import Counter
 
 import pytest
@@ -72,6 +73,44 @@ async def test_a_miss_from_before_a_claim_does_not_hinder_healing(backend, name,
     await index.claim(1, "a")
     backend.admin("b", "INSERT INTO item VALUES (1)")
     assert (await index.find(1)).tenant == "b"
+
+
+async def test_a_key_of_another_type_does_not_hide_an_object(backend, name, store, monkeypatch):
+    monkeypatch.setattr(owners, "_CLAIM_GRACE", 0)
+    subject, objects = backend.pool(), {("b", 7), ("c", 8)}
+    index = subject.pool.owner_index(
+        name, lambda tenant, key: (tenant, key) in objects, TENANTS, store=store, searches_per_minute=3
+    )
+    await subject.call(index.claim, 7, "b")
+    found = [await subject.call(index.find, key) for key in ("7", 7, "8", 8, "7")]
+    assert found == [None, ("b", True), None, ("c", True), None]
+
+
+async def test_a_cursor_is_not_taken_for_an_object(backend, name, store):
+    subject = backend.pool()
+    index = subject.pool.owner_index(name, lambda tenant, key: iter([]), ["a"], store=store)
+    await subject.call(index.claim, 2, "a")
+    for key in (1, 2):
+        with pytest.raises(forebay.ConfigError, match="cursor"):
+            await subject.call(index.find, key)
+
+
+async def test_slow_searches_do_not_pile_up(backend, name, store, monkeypatch):
+    monkeypatch.setattr(owners, "_MINUTE", 0.3)
+    monkeypatch.setattr(owners, "_RENEW_EVERY", 0.02)
+    subject, finish = backend.pool(), threading.Event()
+
+    def probe(tenant, key):
+        return asyncio.to_thread(finish.wait, 10)
+
+    index = subject.pool.owner_index(name, probe, ["a"], store=store, searches_per_minute=1, timeout=0.4)
+    try:
+        with pytest.raises(forebay.Unavailable, match="goes on"):
+            await subject.call(index.find, 1)
+        with pytest.raises(forebay.SearchLimited):
+            await subject.call(index.find, 2)
+    finally:
+        finish.set()
 
 
 async def test_a_conflicting_claim_is_an_error(backend, name, store, monkeypatch):
