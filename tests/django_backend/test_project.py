@@ -120,5 +120,12 @@ def test_a_pool_without_tenants_keeps_djangos_options(manage, name):
         "server_side_binding": True,
     }
     database = {"NAME": name, "TIME_ZONE": "Asia/Tokyo", "OPTIONS": options}
-    output = manage("shell", "-c", script, database=database, settings={"FOREBAY_SHARED_APPS": []})
+    project = {"database": database, "settings": {"FOREBAY_SHARED_APPS": [], "DEBUG_PROPAGATE_EXCEPTIONS": 1}}
+    output = manage("shell", "-c", script, **project)
     assert output.endswith(f"{['serializable', name, 'Asia/Tokyo', 'a b']}\n")
+    request = (
+        "from examples.django_shop.wsgi import application; from wsgiref.util import setup_testing_defaults\n"
+        "setup_testing_defaults(environ := {'PATH_INFO': '/notes', 'HTTP_X_TENANT': 'acme'})\n"
+        "application(environ, print)"
+    )
+    assert "all would share" in manage("shell", "-c", request, status=1, **project)

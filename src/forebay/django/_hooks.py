@@ -14,17 +14,18 @@ from django.contrib.postgres import signals as postgres_signals
 from django.core.cache.backends.base import BaseCache
 from django.core.handlers import exception
 from django.core.handlers.base import BaseHandler
-from django.db import connections
+from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.models.signals import class_prepared
 from django.http import HttpResponse
 from django.urls import URLResolver
 from django.utils.log import log_response
 
+from forebay._errors import ConfigError
 from forebay._pool.scopes import current_scope
 from forebay._tenancy.context import current_tenant, tenant
 from forebay._web.middleware import Exchange
 from forebay.django import _ownership
-from forebay.django._config import is_pooled, register_extension_types, shared_apps, tenant_aliases
+from forebay.django._config import get_pool, is_pooled, register_extension_types, shared_apps, tenant_aliases
 from forebay.django._ownership import around
 
 _TENANTS_CACHED = 1024
@@ -57,7 +58,7 @@ class _TenantsDict(UserDict[Any, Any]):
 @cache
 def install() -> None:
     around(exception, "response_for_exception")(_answer_refusals)
-    around(BaseHandler, "resolve_request")(_record_route)
+    around(BaseHandler, "resolve_request")(_begin_request)
     around(postgres_signals, "get_type_oids")(_leave_types_to_the_pool)
     if not tenant_aliases():
         return
@@ -81,10 +82,16 @@ def _answer_refusals(original: Any, request: Any, error: Exception) -> Any:
     return response
 
 
-def _record_route(original: Any, handler: Any, request: Any) -> Any:
+def _begin_request(original: Any, handler: Any, request: Any) -> Any:
     match = original(handler, request)
-    if scope := current_scope.get():
+    if isinstance(scope := current_scope.get(), Exchange):
         scope.route = match.route
+        tenantless = scope.tenant and not tenant_aliases() and is_pooled(DEFAULT_DB_ALIAS)
+        if tenantless and scope._middleware._pool is get_pool():
+            raise ConfigError(
+                'requests name tenants, but all would share DATABASES["default"]; '
+                "put {tenant} in its NAME or schema, or give the middleware tenant=None"
+            )
     return match
 
 

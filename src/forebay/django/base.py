@@ -10,7 +10,7 @@ from typing import Any
 import psycopg
 from django.core.exceptions import ImproperlyConfigured
 from django.db.backends.postgresql import base as stock
-from django.db.backends.postgresql import operations
+from django.db.backends.postgresql import introspection, operations
 from django.utils.functional import cached_property
 
 from forebay._tenancy.context import current_tenant, tenant
@@ -27,7 +27,22 @@ class DatabaseOperations(operations.DatabaseOperations):
             return cursor.mogrify(sql, params)
 
 
+class DatabaseIntrospection(introspection.DatabaseIntrospection):
+    def get_table_list(self, cursor: Any) -> Any:
+        tables = super().get_table_list(cursor)
+        if not isinstance(pool_options(self.connection.settings_dict).get("schema"), list | tuple):
+            return tables
+        # A later schema's tables, its record of migrations above all, must not pass for the tenant's.
+        cursor.execute(
+            "SELECT relname FROM pg_catalog.pg_class JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace "
+            "WHERE nspname = current_schema()"
+        )
+        own = {name for (name,) in cursor}
+        return [table for table in tables if table.name in own]
+
+
 class DatabaseWrapper(stock.DatabaseWrapper):
+    introspection_class = DatabaseIntrospection
     ops_class = DatabaseOperations
     creation_class = DatabaseCreation
     pool = None  # Django's own
@@ -72,19 +87,11 @@ class DatabaseWrapper(stock.DatabaseWrapper):
 
     def prepare_database(self) -> None:
         """Before `migrate`."""
-        from django.db.migrations.recorder import MigrationRecorder
-
         with self.cursor() as cursor:
             held = self.connection.borrow()
             if held.lease.link.pooler is None:  # the limits are made for requests, not for building an index
                 cursor.execute("SET statement_timeout = 0; SET idle_in_transaction_session_timeout = 0")
             self.connection.settle(held)
-            if isinstance(pool_options(self.settings_dict).get("schema"), list | tuple):
-                # Otherwise the record in a later schema would pass for this tenant's.
-                editor: Any = self.schema_editor()
-                editor.deferred_sql = []
-                sql, _ = editor.table_sql(MigrationRecorder.Migration)
-                cursor.execute(sql.replace("CREATE TABLE", "CREATE TABLE IF NOT EXISTS", 1))
 
     # Transactions
 
