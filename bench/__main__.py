@@ -9,7 +9,18 @@ from pathlib import Path
 import click
 import uvloop
 
-from bench import checkout, churn, fairness, mongo, overload, recovery, scale, throughput
+from bench import (
+    checkout,
+    churn,
+    django_views,
+    fairness,
+    mongo,
+    overload,
+    recovery,
+    scale,
+    sqlalchemy_engine,
+    throughput,
+)
 from bench.lab import Lab
 from bench.report import Line, note, table
 
@@ -24,6 +35,8 @@ BENCHMARKS = {
     "schemas": throughput.schemas,
     "restart": recovery.restart,
     **mongo.BENCHMARKS,
+    **sqlalchemy_engine.BENCHMARKS,
+    **django_views.BENCHMARKS,
     **overload.BENCHMARKS,
 }
 POSITIVE = click.FloatRange(0, min_open=True)

@@ -1,6 +1,7 @@
 """Fairness, eviction and connects, in virtual time."""
 
 from dataclasses import replace
+from random import Random
 
 import pytest
 
@@ -262,3 +263,19 @@ def test_a_socket_that_is_vetting_does_not_send_its_tenant_after_another():
     [witness] = [slot for slot in world.scheduler.slots if slot.state is State.VETTING]
     world.visit(witness.endpoint.route.tenant)
     assert world.closed == []
+
+
+def test_busy_tenants_that_all_fit_do_not_trade_sockets_for_ever():
+    world, rng = World(30), Random(0)
+
+    def again():
+        [rank] = rng.choices(range(10), [1 / (rank + 1) for rank in range(10)])
+        world.ask(f"t{rank}", hold=rng.expovariate(1 / 0.03), then=again)
+
+    for _ in range(50):
+        again()
+    world.run(3)
+    settled = world.connects.total()
+    world.run(10)
+    assert world.connects.total() - settled < 400  # unchecked, there are 1,700
+    assert world.held.total() > 0.8 * 30 * 13

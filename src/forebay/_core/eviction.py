@@ -26,21 +26,20 @@ def note_arrival(history: History, now: float) -> None:
 
 
 def least_valuable(candidates: Iterable[Slot], now: float) -> Slot | None:
-    victim, longest = None, -1.0
-    for slot in candidates:
-        endpoint = slot.endpoint
-        history = endpoint.history
-        if history.brief:
-            _settle(history)
-        idle = now - slot.idle_since
-        if endpoint.open > 1:
-            idle *= _SPARE_DISCOUNT
-        visits = history.visits + 1e-6
-        # The last factor leans against an estimate that rests on few visits.
-        expected_gap = idle + (history.span + _DOUBT) / visits * (visits + 2) / (visits + 1)
-        if expected_gap > longest:
-            victim, longest = slot, expected_gap
-    return victim
+    return max(candidates, key=lambda slot: expected_gap(slot, now), default=None)
+
+
+def expected_gap(slot: Slot, now: float) -> float:
+    endpoint = slot.endpoint
+    history = endpoint.history
+    if history.brief:
+        _settle(history)
+    idle = now - slot.idle_since
+    if endpoint.open > 1:
+        idle *= _SPARE_DISCOUNT
+    visits = history.visits + 1e-6
+    # The last factor leans against an estimate that rests on few visits.
+    return idle + (history.span + _DOUBT) / visits * (visits + 2) / (visits + 1)
 
 
 def _settle(history: History) -> None:

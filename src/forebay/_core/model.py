@@ -138,6 +138,7 @@ class Server:
     growing: OrderedDict[Endpoint, float] = field(default_factory=OrderedDict)  # want another; by turn
     connect_time: float = 0.0  # recent mean
     unloaded_connect_time: float = inf
+    trades_at: float = -inf  # when a busy endpoint may next take another busy one's socket
     outage: Outage | None = None
     last_silent: Hashable = None  # the endpoint that last timed out, if no connect has worked since
 

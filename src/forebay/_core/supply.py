@@ -9,7 +9,7 @@ from itertools import chain, islice
 from math import inf
 
 from forebay._core import outages
-from forebay._core.eviction import least_valuable
+from forebay._core.eviction import expected_gap, least_valuable
 from forebay._core.fair_queue import BACKGROUND_DELAY
 from forebay._core.model import Endpoint, Room, Server, Slot, State
 from forebay._core.ranking import Ranking
@@ -18,6 +18,7 @@ _FEWEST_CONNECTS, _MOST_CONNECTS = 2, 16
 _CONNECT_WORK = 0.004  # roughly the CPU in a connect; the rest is latency, which more connects can hide
 _LINE_CLEARS_IN, _EXTRA_CONNECTS = 0.1, 3  # a line that would take longer gets up to this many more
 _SHORTEST_TURN, _LONGEST_TURN = 0.005, 0.25
+_UNUSED_AFTER = 0.25
 _STALLED_AFTER = 1.0
 _MOST_HEDGES = 3
 _CANDIDATES = 32  # from each end of the idle list: the stalest, and the newest, where a sweep's are
@@ -107,23 +108,29 @@ class Supply:
         for server in servers:
             if not self.has_place(server, now):
                 continue
-            endpoint = self._first_in_line(server, now)
-            if endpoint is None:
-                continue
-            room = lacking(endpoint)
-            if room is None:
-                return endpoint, None
-            victim = self.victim(room, now)
-            if victim is not None:
-                return endpoint, victim
+            for endpoint, may_trade in self._in_line(server, now):
+                room = lacking(endpoint)
+                if room is None:
+                    return endpoint, None
+                if not self._idle:
+                    break
+                if victim := self.victim(room, now, unused_only=not may_trade):
+                    if endpoint.open and not _is_unused(victim, now):
+                        server.trades_at = now + _turn_length(server)
+                    return endpoint, victim
+                if not may_trade:
+                    self.wake_by(server.trades_at if server.trades_at > now else now + _LONGEST_TURN)
         return None
 
-    def victim(self, room: Room, now: float) -> Slot | None:
+    def victim(self, room: Room, now: float, *, unused_only: bool = False) -> Slot | None:
         candidates: Iterable[Slot] = self._idle
         if len(self._idle) > 2 * _CANDIDATES:
             ends = (iter(self._idle), reversed(self._idle))
             candidates = chain.from_iterable(islice(_within(room, end), _CANDIDATES) for end in ends)
-        return least_valuable(_within(room, candidates), now)
+        candidates = _within(room, candidates)
+        if unused_only:
+            candidates = (slot for slot in candidates if _is_unused(slot, now))
+        return least_valuable(candidates, now)
 
     def claimant(self, slot: Slot, now: float) -> Endpoint | None:
         """The endpoint for which a released slot should close, though it has waiters of its own."""
@@ -132,7 +139,7 @@ class Supply:
         other_servers = len(self.servers) - (home in self.servers)
         if not (other_servers or home.homeless.members or len(home.growing) - (owner in home.growing)):
             return None
-        if self._idle and any(idle.endpoint.server is home for idle in self._idle):
+        if any(idle.endpoint.server is home for idle in self._idle):
             return None  # those go first
         for server in islice(self.servers, _CANDIDATES):
             if server is not owner.server and (
@@ -207,17 +214,29 @@ class Supply:
         self.wake_by(min(running))
         return False
 
-    def _first_in_line(self, server: Server, now: float) -> Endpoint | None:
+    def _in_line(self, server: Server, now: float) -> Iterator[tuple[Endpoint, bool]]:
+        """Whose turn it may be, each with whether it may take a socket that is merely between two uses."""
         turn, first = server.homeless.first() if server.homeless.members else (inf, None)
+        ripe = []
         for endpoint, joined_at in server.growing.items():
             if joined_at > turn:
                 break
             # Another socket is worth an eviction once waiting has cost as much as a connect would.
             ripe_at = endpoint.backlog_since + min(server.connect_time, _LONGEST_TURN)
             if now >= ripe_at or lacking(endpoint) is None:
-                return endpoint
-            self.wake_by(ripe_at)
-        return first
+                ripe.append(endpoint)
+            else:
+                self.wake_by(ripe_at)
+        if ripe:
+            yield ripe[0], False
+            # Busy endpoints could trade sockets at every pause, so trades are few and go to the neediest.
+            if now >= server.trades_at:
+                yield (
+                    max(ripe, key=lambda endpoint: endpoint.demand / (endpoint.open + endpoint.coming)),
+                    True,
+                )
+        if first is not None:
+            yield first, True
 
     def _homeless_claimant(self, server: Server, slot: Slot, now: float) -> Endpoint | None:
         if not server.homeless.members:
@@ -230,6 +249,12 @@ class Supply:
         if turn_is_over or owner.open > len(owner.turns.members) or _background_delay(owner):
             return endpoint
         return None
+
+
+def _is_unused(idle: Slot, now: float) -> bool:
+    if now - idle.idle_since >= _UNUSED_AFTER:
+        return True
+    return idle.endpoint.open == 1 and expected_gap(idle, now) >= 2 * _UNUSED_AFTER
 
 
 def _poorer_claimant(server: Server, slot: Slot, now: float) -> Endpoint | None:

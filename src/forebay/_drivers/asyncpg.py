@@ -117,6 +117,10 @@ class _Handle(connection._ConnectionProxy):
         self._live().check_open()
         return self._own(self._raw.cursor(query, *args, **options), query)
 
+    async def _prepare_cached(self, query: str) -> Any:
+        """For SQLAlchemy: a statement from the connection's own cache, which outlasts the lease."""
+        return self._own(await self._timed(self._raw._prepare, query, use_cache=True), query)
+
     async def prepare(self, query: str, **options: Any) -> Any:
         link = self._live()
         link.dirty |= bool(options.get("name"))

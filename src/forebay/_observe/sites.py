@@ -8,7 +8,7 @@ from types import CodeType, FrameType
 
 _SITES_KEPT = 4096
 # Their frames stand between the application and the pool.
-_GO_BETWEENS = {"forebay", "contextlib"}
+_GO_BETWEENS = {"forebay", "contextlib", "sqlalchemy", "sqlmodel"}
 _DRIVERS = {"psycopg", "asyncpg", "sqlite3", "aiosqlite", "pymysql", "asyncmy", "pymongo"}
 _WAITING_ROOMS = {"asyncio", "threading", "selectors", "queue", "concurrent", "gevent", "socket", "ssl"}
 

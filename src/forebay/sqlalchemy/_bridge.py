@@ -14,14 +14,11 @@ from sqlalchemy.util.concurrency import in_greenlet
 
 from forebay._core import Reason, State
 from forebay._drivers.link import Fault, released
-from forebay._observe import sites
 from forebay._pool.runtime import drive
 from forebay.sqlalchemy._connect import Connector
 
 _CLOSING_TIME = 7.0
 _ROLL_BACK = Exception()  # a lease that ends with an error commits nothing; this one is never raised
-
-sites._GO_BETWEENS.update(("sqlalchemy", "sqlmodel"))
 
 
 class Bridge(pool.Pool):

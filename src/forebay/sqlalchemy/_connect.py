@@ -57,8 +57,7 @@ def _with_driver_cache(wrapper_type: Any) -> Any:
         async def _prepare(self, sql: str, schema_changed_at: float) -> Any:
             await self._check_type_cache_invalidation(schema_changed_at)
             self._shared["_invalidate_schema_cache_asof"] = self._invalidate_schema_cache_asof
-            handle = self._connection
-            statement = handle._own(await handle._timed(handle._raw._prepare, sql, use_cache=True), sql)
+            statement = await self._connection._prepare_cached(sql)
             return statement, statement.get_attributes()
 
     return Wrapper
