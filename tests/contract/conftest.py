@@ -3,6 +3,7 @@
 Servers keep their databases from test to test, so a test that writes to `item` uses `fresh_id`.
 """
 
+import functools
 import itertools
 
 import pytest
@@ -24,10 +25,15 @@ def fresh_id():
     return next(_ids)
 
 
-@pytest.fixture(scope="session")
-def tenant_postgres(postgres):
+@functools.cache  # each conftest that imports the fixture gets a copy of its own
+def _with_tenants(postgres):
     postgres.create_databases([f"tenant_{tenant}" for tenant in TENANTS], PostgresBackend.SETUP)
     return postgres
+
+
+@pytest.fixture(scope="session")
+def tenant_postgres(postgres):
+    return _with_tenants(postgres)
 
 
 def build_backend(request):

@@ -231,10 +231,7 @@ class Supply:
             yield ripe[0], False
             # Busy endpoints could trade sockets at every pause, so trades are few and go to the neediest.
             if now >= server.trades_at:
-                yield (
-                    max(ripe, key=lambda endpoint: endpoint.demand / (endpoint.open + endpoint.coming)),
-                    True,
-                )
+                yield max(ripe, key=lambda each: each.demand / (each.open + each.coming)), True
         if first is not None:
             yield first, True
 
