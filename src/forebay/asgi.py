@@ -2,6 +2,8 @@
 
 import asyncio
 import inspect
+import math
+import sys
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
@@ -18,6 +20,7 @@ Send = Callable[[Message], Awaitable[None]]
 
 _BEGINNINGS = {"http.response.start", "websocket.http.response.start", "websocket.accept", "websocket.close"}
 _TRY_AGAIN_LATER, _POLICY_VIOLATION = 1013, 1008
+_LONGER_THAN_A_QUICK_CALL = 0.25
 
 
 class TenantMiddleware(Middleware[Callable[..., Awaitable[None]]]):
@@ -54,6 +57,16 @@ class TenantMiddleware(Middleware[Callable[..., Awaitable[None]]]):
             await self._hang_up()
         else:
             await asyncio.to_thread(drive, self._hang_up())
+
+    def _reclaim_after(self) -> float:
+        if self._pool._asynchronous:
+            return super()._reclaim_after()
+        # Each request let in may come to wait for a connection on one of Starlette's few threads.
+        if to_thread := sys.modules.get("anyio.to_thread"):
+            threads = to_thread.current_default_thread_limiter()
+            if threads.borrowed_tokens * 2 >= threads.total_tokens:
+                return math.inf
+        return _LONGER_THAN_A_QUICK_CALL
 
     async def _lifespan(self, scope: Message, receive: Receive, send: Send) -> None:
         async def send_after_shutdown(message: Message) -> None:
@@ -94,7 +107,8 @@ class _Exchange(Exchange):
         self.leave_gate()
         message = await self._receive()
         self._uploading = message.get("more_body", False)
-        if not self._uploading and self.status is None and message["type"] == "http.request":
+        # One that holds a connection must not queue behind those that wait for it.
+        if not (self._uploading or self.open) and self.status is None and message["type"] == "http.request":
             try:
                 await self._queue()
             except Overloaded:  # answered here, since a framework would call it a bad body
@@ -142,8 +156,9 @@ def _request(scope: Message) -> Request:
     headers: dict[str, str] = {}
     for raw_name, raw_value in scope.get("headers", ()):
         name, value = raw_name.decode("latin-1").lower(), raw_value.decode(errors="surrogateescape")
-        headers[name] = f"{headers[name]},{value}" if name in headers else value
+        separator = "; " if name == "cookie" else ","  # HTTP/2 sends each cookie apart
+        headers[name] = headers[name] + separator + value if name in headers else value
     path, root = scope["path"], scope.get("root_path", "")
-    if path.startswith(f"{root}/"):
+    if f"{path}/".startswith(f"{root}/"):
         path = path.removeprefix(root)
     return Request(scope.get("method", "GET"), path, headers, scope)

@@ -29,9 +29,30 @@ def install(*pools: BasePool) -> None:
     signals.celeryd_init.connect(_become_worker)
 
 
-def _stamp(headers: dict[str, Any], **_: object) -> None:
+def _stamp(headers: dict[str, Any], body: Any, **_: object) -> None:
+    name = current_tenant()
     # A retry brings its header along, whichever tenant is current where it is raised.
-    headers.setdefault(HEADER, current_tenant())
+    headers.setdefault(HEADER, name)
+    # Protocol 2 has the rest of the workflow in the body's last part.
+    workflow = body if isinstance(body, dict) else body[2]
+    workflow.update(_with_chords_stamped(workflow, name))
+
+
+def _with_chords_stamped(workflow: dict[str, Any], name: str | None) -> dict[str, Any]:
+    """Or a chord's body would get the tenant of whichever member ends last.
+
+    It copies, since the caller may send the same signatures again as another tenant.
+    """
+    workflow = dict(workflow)
+    if body := workflow.get("chord"):
+        options = body.get("options") or {}
+        headers = {HEADER: name, **(options.get("headers") or {})}
+        workflow["chord"] = {**body, "options": {**options, "headers": headers}}
+    if chain := workflow.get("chain"):
+        workflow["chain"] = [
+            {**step, "options": _with_chords_stamped(step.get("options") or {}, name)} for step in chain
+        ]
+    return workflow
 
 
 def _begin(task: Any, **_: object) -> None:
@@ -52,5 +73,5 @@ def _end(task: Any, **_: object) -> None:
 def _become_worker(**_: object) -> None:
     profile = os.environ.setdefault("FOREBAY_PROFILE", "worker")
     for pool in _pools:
-        pool._config._environment.setdefault("FOREBAY_PROFILE", profile)
+        pool._config.default_to_profile(profile)
         pool.resize()

@@ -58,9 +58,6 @@ class watch:
         if faults and kind is None:
             raise AssertionError("\n".join(faults))
 
-    def waited_for(self, seconds: float) -> None:
-        pass
-
     def took(self, hold: scopes.Hold) -> None:
         self._open[hold] = None
         if hold.tenant is not None:

@@ -29,6 +29,17 @@ def test_the_tenant_travels_with_tasks_retries_chains_and_chords(task):
     assert [result.get(30) for result in sent] == [acme, acme, acme * 3, [acme, acme, *acme]]
 
 
+@pytest.mark.parametrize("chained", [False, True])
+def test_a_chords_body_has_its_senders_tenant_and_not_its_last_members(task, chained):
+    body = task("where")
+    for name in (None, "acme"):
+        members = [task("where").set(headers={forebay.celery.HEADER: "globex"}) for _ in range(2)]
+        members = [member | task("where") for member in members] if chained else members
+        with forebay.tenant(name):
+            sent = chord(members, body, app=body.app).delay()
+        assert sent.get(30) == [["web_globex"] * (1 + chained)] * 2 + [name and f"web_{name}"]
+
+
 def test_a_hundred_tasks_share_few_connections_and_inherit_no_tenant(task):
     sent = []
     for name in ["acme", None, "globex", None] * 25:

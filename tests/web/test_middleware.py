@@ -180,10 +180,41 @@ def test_a_carried_function_leaves_nothing_on_its_thread():
         ("a.b.example.com", None),
         ("acmeexample.com", None),
         ("acme.example.com.example.org", None),
+        ("acme.example.com:80@globex.example.com", None),
+        ("\N{KELVIN SIGN}iwi.example.com", None),
     ],
 )
 def test_only_a_direct_subdomain_names_a_tenant(host, tenant):
     assert asgi.from_subdomain("example.com")(asgi.Request("GET", "/", {"host": host}, None)) == tenant
+
+
+def test_two_hosts_name_no_tenant():
+    request = asgi.Request("GET", "/", {"host": "acme.example.com:80,globex.example.com"}, None)
+    with pytest.raises(forebay.UnknownTenant):
+        asgi.from_subdomain("example.com")(request)
+
+
+def test_a_source_that_could_never_match_is_refused():
+    for source, argument in [(asgi.from_header, "HTTP_X_TENANT"), (asgi.from_subdomain, "bücher.de")]:
+        with pytest.raises(forebay.ConfigError, match=argument):
+            source(argument)
+
+
+def test_the_mount_point_is_no_tenant_and_split_cookies_are_joined():
+    request = asgi._request(
+        {"path": "/api", "root_path": "/api", "headers": [(b"cookie", b"a=1"), (b"cookie", b"b=2")]}
+    )
+    assert (SOURCE(request), request.headers["cookie"]) == (None, "a=1; b=2")
+
+
+async def test_a_carried_function_that_returns_a_coroutine_keeps_its_tenant():
+    async def who(_):
+        return forebay.current_tenant()
+
+    with forebay.tenant("acme"):
+        carried = forebay.carry(lambda: who(1))
+    with forebay.tenant("globex"):
+        assert await carried() == "acme"
 
 
 @pytest.mark.parametrize(("path", "tenant"), [("/t/acme/x", "acme"), ("/t/", None), ("/things/a", None)])

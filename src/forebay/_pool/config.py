@@ -69,6 +69,10 @@ class Config:
         self._apply(arguments)
         logger.info("pool resized: %s", self.settings)
 
+    def default_to_profile(self, profile: str) -> None:
+        """It takes effect at the next `resize`. An argument, or the pool's own environment, still wins."""
+        self._environment.setdefault("FOREBAY_PROFILE", profile)
+
     def _apply(self, arguments: Mapping[str, object]) -> None:
         central = self.source.central_route
         settings = resolve(

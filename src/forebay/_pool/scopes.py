@@ -5,14 +5,14 @@ The account is kept by a subclass of the lease, so a process that opens no scope
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
+from forebay._core import Reason
 from forebay._errors import Error, refusals
 from forebay._pool.lease import AsyncLease, BaseLease, Lease
 from forebay._pool.patience import AsyncPatientLease, PatientLease, visits
@@ -33,7 +33,6 @@ class Hold:
 
 
 class Watcher(Protocol):
-    def waited_for(self, seconds: float) -> None: ...
     def took(self, hold: Hold) -> None: ...
     def released(self, hold: Hold) -> None: ...
 
@@ -64,7 +63,10 @@ def unwatched() -> Iterator[None]:
 
 
 class Scope:
-    """Enter it around each step of the work, on any thread, and `end` it after the last."""
+    """Enter it around each step of the work, on any thread, and `end` it after the last.
+
+    Its leases write to it without a lock. Only `open` steers anything, and a set's steps are atomic.
+    """
 
     def __init__(self) -> None:
         visits.add(Scope)  # for good: an expired name can turn up at any later time
@@ -74,10 +76,11 @@ class Scope:
         self.leases = 0
         self.waited = self.held = self.in_database = 0.0
         self.tenants: set[str] = set()
+        self.open: set[object] = set()  # the tokens of the leases that it holds or waits for
+        self.active_at = 0.0  # when the last of them ended
         self.ended = False
         self._name: ScopedName | None = None
         self._current: str | None = None  # kept between steps, as a stream may be inside a `tenant` block
-        self._lock = threading.RLock()
 
     def __enter__(self) -> None:
         self._outer = current.get(), current_scope.get(), refusals.get()
@@ -97,26 +100,10 @@ class Scope:
         current.set(self._name)
 
     def end(self) -> None:
-        with self._lock:
-            self.ended = True
+        self.ended = True
         self.refusals.clear()
         if self._name is not None:
             self._name.live = None
-
-    def waited_for(self, seconds: float) -> None:
-        with self._lock:
-            self.waited += seconds
-
-    def took(self, hold: Hold) -> None:
-        with self._lock:
-            self.leases += 1
-            if hold.tenant is not None and not self.ended:
-                self.tenants.add(hold.tenant)
-
-    def released(self, hold: Hold) -> None:
-        with self._lock:
-            self.held += hold.held
-            self.in_database += hold.in_database
 
     @staticmethod
     def _switch(tenant: str | None, scope: Scope | None, latest: list[Error] | None) -> None:
@@ -125,7 +112,61 @@ class Scope:
         refusals.set(latest)
 
 
-class _Watched(BaseLease):
+class _Counted(BaseLease):
+    """Every checkout of a request comes through here, so it is written for speed."""
+
+    __slots__ = ()
+
+    if TYPE_CHECKING:  # slots of the final classes, since two bases cannot both have some
+        scope: Scope
+        pooled: Pooled | None  # set while the account is open
+
+    def lend(self, pooled: Pooled, holder: int, waited: float, now: float) -> Any:
+        handle = _lend(self, pooled, holder, waited, now)
+        self.pooled = pooled  # type: ignore[misc]
+        scope = self.scope
+        scope.open.add(self.token)
+        scope.leases += 1
+        if self.route is None and not scope.ended:
+            scope.tenants.add(self.tenant)
+        return handle
+
+    async def _acquire(self, holder: int) -> Any:
+        scope, token, started = self.scope, self.token, monotonic()
+        scope.open.add(token)
+        try:
+            return await super()._acquire(holder)
+        finally:
+            if self.pooled is None:
+                scope.open.discard(token)
+            scope.active_at = until = self.pooled.taken_at if self.pooled else monotonic()
+            scope.waited += max(0.0, until - started)
+
+    def _give_back(self, slot: Any, token: object, reason: Reason | None) -> None:
+        if token is self.token:  # else `_end_handle` has come first
+            self._close_account()
+        _give_back(self, slot, token, reason)
+
+    def _end_handle(self) -> Any:
+        self._close_account()
+        return super()._end_handle()
+
+    def _close_account(self) -> None:
+        pooled = self.pooled
+        if pooled is not None:
+            self.pooled = None  # type: ignore[misc]
+            scope = self.scope
+            scope.active_at = now = monotonic()
+            scope.open.discard(self.token)
+            scope.held += now - pooled.taken_at
+            if self.link.clocked:
+                scope.in_database += self.link.in_database(now)
+
+
+_lend, _give_back = BaseLease.lend, BaseLease._give_back  # quicker than super()
+
+
+class _Watched(_Counted):
     watchers: list[Watcher]
     _hold: Hold | None = None
 
@@ -136,25 +177,8 @@ class _Watched(BaseLease):
             watcher.took(hold)
         return handle
 
-    async def _acquire(self, holder: int) -> Any:
-        started = monotonic()
-        try:
-            return await super()._acquire(holder)
-        finally:
-            waited = (self._hold.taken_at if self._hold else monotonic()) - started
-            for watcher in self.watchers:
-                watcher.waited_for(max(0.0, waited))
-
-    def _give_back(self, slot: Any, token: object, reason: Any) -> None:
-        if token is self.token:  # else `_end_handle` has come first
-            self._close_account()
-        super()._give_back(slot, token, reason)
-
-    def _end_handle(self) -> Any:
-        self._close_account()
-        return super()._end_handle()
-
     def _close_account(self) -> None:
+        super()._close_account()
         hold, self._hold = self._hold, None
         if hold is not None:
             now = monotonic()
@@ -165,15 +189,23 @@ class _Watched(BaseLease):
 
 # By whether it is asynchronous, then by whether it is patient.
 _PLAIN: list[list[type[BaseLease]]] = [[Lease, PatientLease], [AsyncLease, AsyncPatientLease]]
-_WATCHED = [[type(plain.__name__, (_Watched, plain), {}) for plain in pair] for pair in _PLAIN]
+_COUNTED, _WATCHED = (
+    [
+        [type(plain.__name__, (mixin, plain), {"__slots__": ("scope", "pooled")}) for plain in pair]
+        for pair in _PLAIN
+    ]
+    for mixin in (_Counted, _Watched)
+)
 
 
 def new_lease(asynchronous: bool, *, patient: bool) -> BaseLease:
     scope = current_scope.get()
-    if scope is None and not _everywhere:
-        return _PLAIN[asynchronous][patient]()
-    lease: _Watched = _WATCHED[asynchronous][patient]()
-    lease.watchers = [] if scope is None else [scope]
     if _everywhere and not _hidden.get():
-        lease.watchers += _everywhere
-    return lease
+        lease = _WATCHED[asynchronous][patient]()
+        lease.watchers, scope = list(_everywhere), scope or Scope()
+    elif scope is None:
+        return _PLAIN[asynchronous][patient]()
+    else:
+        lease = _COUNTED[asynchronous][patient]()
+    lease.scope, lease.pooled = scope, None
+    return lease  # type: ignore[no-any-return]

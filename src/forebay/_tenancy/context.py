@@ -3,7 +3,7 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar, Token, copy_context
 from typing import Any, ParamSpec, TypeVar, cast
 from uuid import UUID
@@ -90,14 +90,19 @@ def carry(function: Callable[P, T]) -> Callable[P, T]:
     name, context = current_tenant(), copy_context()
     context.run(current.set, name)
 
+    async def finish(coroutine: Awaitable[Any]) -> Any:
+        with tenant(name):
+            return await coroutine
+
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        return context.copy().run(function, *args, **kwargs)
+        result = context.copy().run(function, *args, **kwargs)
+        # From a lambda or a decorator, say. It would run as the tenant of whoever awaits it.
+        return cast(T, finish(result)) if inspect.iscoroutine(result) else result
 
     @functools.wraps(function)
     async def wait(*args: P.args, **kwargs: P.kwargs) -> Any:
-        with tenant(name):
-            return await cast(Any, function)(*args, **kwargs)
+        return await cast(Any, call)(*args, **kwargs)
 
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise TypeError("a generator runs as the tenant of whoever iterates it; carry that function instead")

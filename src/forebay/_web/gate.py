@@ -40,6 +40,10 @@ class Gate:
             ticket.waker = wake
         return ticket
 
+    @property
+    def waiting(self) -> int:
+        return self._scheduler.queue.size
+
     def check(self, ticket: Ticket) -> None:
         """After the wait: raise unless the ticket holds a permit."""
         if ticket.outcome is not Outcome.GRANTED:

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import sys
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -24,6 +25,7 @@ App = TypeVar("App")
 # which hold one always find a thread to finish on.
 _SPARE_PERMITS = 32
 _TENANT_SHARE = 0.8
+_LOOK_EVERY = 0.02  # how often the gate's queue looks for permits that are not in use
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +98,10 @@ class Middleware(Generic[App]):
         self._pool, self._source = pool, tenant or (lambda _: None)
         self._ready_path, self._on_request = ready_path, on_request
         self._stopping = False
+        self._permits = permits
+        self._reclaims = concurrency is None and max_per_tenant is None
+        self._admitted: set[Exchange] = set()
+        self._looked_at = 0.0
         self._gate = Gate(
             permits,
             min(permits, _count("max_per_tenant", max_per_tenant, share, least=1)),
@@ -107,6 +113,21 @@ class Middleware(Generic[App]):
     def ready(self) -> bool:
         """Load and tenants' outages do not count: they would take every replica out at once."""
         return not (self._stopping or self._pool.closed)
+
+    def _reclaim_after(self) -> float:
+        """How long a request may keep its permit while it neither holds nor waits for a connection."""
+        return _LOOK_EVERY
+
+    def _reclaim(self, now: float) -> None:
+        """Requests that wait on other services cost the pool nothing, so they must not keep others out."""
+        if now - self._looked_at < _LOOK_EVERY / 2:
+            return
+        self._looked_at = now
+        if self._pool._running().scheduler.queue.size < self._permits:
+            since = now - self._reclaim_after()
+            for exchange in self._admitted.copy():
+                if not exchange.open and exchange.active_at <= since:
+                    exchange.leave_gate()
 
     def _readiness(self, request: Request) -> Answer | None:
         return Answer(200 if self.ready else 503) if request.path == self._ready_path else None
@@ -144,15 +165,29 @@ class Exchange(Scope):
         self._ticket = ticket = self._gate.ask(self.tenant, wake)
         try:
             if ticket.outcome is None:
-                await wait(self._gate.max_wait)
+                await self._wait(ticket, wait)
                 self._queued += monotonic() - ticket.arrived_at
             self._gate.check(ticket)
+            if self._ticket is ticket:
+                self.active_at = monotonic()
+                self._middleware._admitted.add(self)
         except BaseException:
             self.leave_gate()
             raise
 
+    async def _wait(self, ticket: Ticket, wait: Callable[[float], Awaitable[object]]) -> None:
+        middleware, deadline = self._middleware, ticket.arrived_at + self._gate.max_wait
+        while ticket.outcome is None and (now := monotonic()) < deadline:
+            # The longer the queue, the less often each of its members looks.
+            pause = _LOOK_EVERY * (1 + self._gate.waiting // _SPARE_PERMITS)
+            await wait(min(deadline - now, pause if middleware._reclaims else math.inf))
+            # Waking late means that the process is busy, and more requests would only slow it.
+            if middleware._reclaims and ticket.outcome is None and monotonic() - now < pause + _LOOK_EVERY:
+                middleware._reclaim(monotonic())
+
     def leave_gate(self) -> None:
         ticket, self._ticket = self._ticket, None
+        self._middleware._admitted.discard(self)
         if ticket is not None:
             self._gate.leave(ticket)
 
@@ -160,8 +195,10 @@ class Exchange(Scope):
         return refusal_for(error, nameless=self.tenant is None)
 
     def answer_instead_of(self, status: int) -> Answer | None:
-        """A 500 that follows an error of the pool's is the framework's report of that error."""
-        return self.answer_to(self.refusals[0]) if status == 500 and self.refusals else None
+        """A 500 that follows an error of the pool's reports it, unless another error is being handled."""
+        if status != 500 or not self.refusals:
+            return None
+        return self.answer_to(sys.exception() or self.refusals[0])
 
     def finish(self) -> None:
         if self.ended:
