@@ -78,14 +78,15 @@ async def test_a_dead_server_is_unavailable_and_a_restarted_one_serves_again(res
         await until(lambda: backend.sockets() == 4)  # the observer's monitor has to come back too
 
 
-async def test_the_driver_gives_up_on_a_silent_server(backend):
+@pytest.mark.parametrize("verb", ["insert_one", "find_one"])
+async def test_the_driver_gives_up_on_a_silent_server(backend, verb):
     with testbed.Relay(backend.server.port) as relay:
         url = backend.server.url("tenant_{tenant}", port=relay.port)
         subject = backend.pool(url, max_connections=2, statement_timeout=0.1)
         async with subject.connection("a") as lease:
             relay.hold("replies")
-            with pytest.raises(pymongo.errors.NetworkTimeout):
-                await lease.call(lease.conn.item.insert_one, {"_id": 1})
+            with pytest.raises(pymongo.errors.NetworkTimeout):  # a retry would wait for a new socket
+                await asyncio.wait_for(lease.call(getattr(lease.conn.item, verb), {"_id": 1}), 10)
             relay.resume()
         assert await owner(subject, "b") == "b"
         await subject.call(subject.pool.close)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 from pymongo import AsyncMongoClient, MongoClient
 from pymongo.asynchronous.client_session import AsyncClientSession
 from pymongo.asynchronous.database import AsyncDatabase
-from pymongo.errors import ConnectionFailure, InvalidOperation, OperationFailure
+from pymongo.errors import ConnectionFailure, InvalidOperation, OperationFailure, ServerSelectionTimeoutError
 from pymongo.synchronous.client_session import ClientSession
 from pymongo.synchronous.database import Database
 
@@ -125,6 +125,12 @@ class Lent(Seated):
         if hasattr(bulk, "collection") and bulk.collection.database.name != self._name:
             raise elsewhere()
         return super()._retry_with_session(retryable, func, session, bulk, *args, **kw)
+
+    def _select_server(self, *args: Any, **kwargs: Any) -> Any:
+        """Each attempt begins here. A retry against a silent server would wait for most of a minute."""
+        if self._live().is_overdue():
+            raise ServerSelectionTimeoutError("statement_timeout has passed")  # PyMongo raises the last error
+        return super()._select_server(*args, **kwargs)
 
     def _conn_for_writes(self, session: Any, operation: str) -> Any:
         """PyMongo comes here only for a bulk write with `w=0`, which it sends outside any session."""

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 from weakref import WeakSet
 
 import pymongo
-from pymongo import ReadPreference, WriteConcern
+from pymongo import ReadPreference, WriteConcern, _csot
 from pymongo.cursor_shared import _AgnosticCursorBase
 from pymongo.errors import ConnectionFailure, InvalidOperation, OperationFailure, PyMongoError
 from pymongo.pool_shared import PoolState
@@ -31,6 +31,7 @@ from forebay._tenancy.urls import Address
 
 _EXISTS_FOR = 300.0  # how long a database that was seen is taken to exist
 _PATIENCE, _PATIENCE_WITH_SILENCE = 2.0, 0.25
+_RETRY_GRACE = 0.9  # less than the time that a seat waits beyond statement_timeout
 _LAST_WORDS = 1.0  # the time that a closing link has to abort transactions and end sessions
 _MARKER = "forebay_tenant"  # a database exists only while it has a collection
 _NAMESPACE_EXISTS, _EXCEEDED_TIME_LIMIT = 48, 262
@@ -63,7 +64,7 @@ class MongoLink(Link):
         self._client: Any = None  # for the link's own commands
         self._handle_state: dict[str, Any] = {}
         self._database = "admin"
-        self._statement_timeout = 0.0
+        self._statement_timeout = self._began_at = 0.0
         self._sessions_to_end: list[Any] = []
         self._cursors_to_kill: list[Any] = []
         self._closed = False
@@ -212,6 +213,7 @@ class MongoLink(Link):
 
     def __enter__(self) -> Self:
         self.enter()
+        self._began_at = monotonic()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -223,6 +225,10 @@ class MongoLink(Link):
         if self.revoked is not None and isinstance(error, PyMongoError | OSError):
             self.work_lost = False
             raise self.revoked() from error
+
+    def is_overdue(self) -> bool:
+        limit = self._statement_timeout + _RETRY_GRACE if self._statement_timeout else inf
+        return monotonic() - self._began_at > limit and self.running > 0 and _csot.get_timeout() is None
 
     def note_result(self, value: Any) -> Any:
         if _AgnosticCursorBase in type(value).__mro__:  # `isinstance` is slow with an abstract class

@@ -91,7 +91,8 @@ class RedisStore(Store):
                 "protocol": 2,
                 "decode_responses": False,
             }
-            return redis.Redis.from_pool(redis.BlockingConnectionPool(**parse_url(url) | own))
+            connections = redis.BlockingConnectionPool(**parse_url(url) | own)  # type: ignore[no-untyped-call]
+            return redis.Redis.from_pool(connections)
 
         self.failures = (redis.RedisError, OSError)
         self._clients = PerProcess(client)
