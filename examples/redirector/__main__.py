@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import click
 
-from examples.redirector.traffic import compare
+from examples.redirector.traffic import VIEWS, compare
 
 ROWS = {
     "lookups a click": "{0.lookups_a_click:.1f}",
@@ -22,18 +22,17 @@ ROWS = {
 @click.option(
     "--size", type=click.IntRange(2, 200), default=30, help="Cached clients, and the pool's budget."
 )
-@click.option("--clicks", type=click.IntRange(1), default=16)
-def main(url, organisations, size, clicks):
+@click.option("--clicks", type=click.IntRange(1), default=16, help="The fewest clicks to make.")
+@click.option("--views", type=click.IntRange(1), default=VIEWS, help="The fewest dashboards to read.")
+def main(url, organisations, size, clicks, views):
     """Show a link redirector taking its service down, and then not."""
     with ExitStack() as stack:
         if url is None:
             import testbed
 
             url = stack.enter_context(testbed.Mongo()).url(user="root")
-        click.echo(
-            f"{organisations} organisations, {clicks} clicks, and dashboards that are read meanwhile.\n"
-        )
-        outage, cure = compare(url, organisations, size, clicks)
+        click.echo(f"{organisations} organisations, and clicks until {views} dashboards have been read.\n")
+        outage, cure = compare(url, organisations, size, clicks, views)
     click.echo(f"{'':28}{'cached clients':>16}{'forebay':>12}")
     for label, figure in ROWS.items():
         click.echo(f"{label:28}{figure.format(outage):>16}{figure.format(cure):>12}")
