@@ -45,7 +45,7 @@ def _with_chords_stamped(workflow: dict[str, Any], name: str | None) -> dict[str
     """
     workflow = dict(workflow)
     if body := workflow.get("chord"):
-        options = body.get("options") or {}
+        options = _with_chords_stamped(body.get("options") or {}, name)
         headers = {HEADER: name, **(options.get("headers") or {})}
         workflow["chord"] = {**body, "options": {**options, "headers": headers}}
     if chain := workflow.get("chain"):

@@ -40,6 +40,17 @@ def test_a_chords_body_has_its_senders_tenant_and_not_its_last_members(task, cha
         assert sent.get(30) == [["web_globex"] * (1 + chained)] * 2 + [name and f"web_{name}"]
 
 
+def test_so_has_the_body_of_a_chord_of_chords(task):
+    app = task("where").app
+
+    def elsewhere():
+        return task("where").set(headers={forebay.celery.HEADER: "globex"})
+
+    inner = [chord([elsewhere(), elsewhere()], elsewhere(), app=app) for _ in range(2)]
+    with forebay.tenant("acme"):
+        assert chord(inner, task("where"), app=app).delay().get(30)[-1] == "web_acme"
+
+
 def test_a_hundred_tasks_share_few_connections_and_inherit_no_tenant(task):
     sent = []
     for name in ["acme", None, "globex", None] * 25:
