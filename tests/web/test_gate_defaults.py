@@ -25,15 +25,15 @@ async def statuses(client, count):
     return {response.status_code for response in responses}
 
 
-@pytest.mark.parametrize("kind", [forebay.AsyncPool, forebay.Pool])
-async def test_long_polls_keep_nobody_out(url, kind):
-    app, everyone = FastAPI(), asyncio.Barrier(100)
+@pytest.mark.parametrize(("kind", "count"), [(forebay.AsyncPool, 400), (forebay.Pool, 100)])
+async def test_long_polls_keep_nobody_out(url, kind, count):
+    app, everyone = FastAPI(), asyncio.Barrier(count)
 
     @app.get("/")
     async def poll():
         await asyncio.wait_for(everyone.wait(), 10)
 
-    assert await statuses(client_of(app, kind(url)), 100) == {200}
+    assert await statuses(client_of(app, kind(url)), count) == {200}
 
 
 def test_threads_that_wait_on_another_service_keep_nobody_out(url):
@@ -50,8 +50,10 @@ def test_threads_that_wait_on_another_service_keep_nobody_out(url):
         assert set(threads.map(lambda _: Client(middleware).get().status_code, range(60))) == {200}
 
 
-@pytest.mark.parametrize(("options", "admitted"), [({}, 28), ({"concurrency": 5}, 4)])
-async def test_users_of_the_pool_and_a_stated_bound_keep_their_permits(url, options, admitted):
+@pytest.mark.parametrize(
+    ("budget", "options", "admitted"), [(2, {}, 28), (5, {}, 64), (2, {"concurrency": 5}, 4)]
+)
+async def test_users_of_the_pool_and_a_stated_bound_keep_their_permits(url, budget, options, admitted):
     app, entered, leave = FastAPI(), [], asyncio.Event()
 
     @app.get("/")
@@ -62,7 +64,7 @@ async def test_users_of_the_pool_and_a_stated_bound_keep_their_permits(url, opti
         async with pool.connection():
             await leave.wait()
 
-    async with forebay.AsyncPool(url, max_connections=2, acquire_timeout=30) as pool:
+    async with forebay.AsyncPool(url, max_connections=budget, acquire_timeout=30) as pool:
         client = client_of(app, pool, max_wait=0.2, **options)
         requests = [asyncio.create_task(client.get("/")) for _ in range(admitted + 1)]
         assert (await requests[-1]).status_code == 503

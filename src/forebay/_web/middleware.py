@@ -25,6 +25,8 @@ App = TypeVar("App")
 # which hold one always find a thread to finish on.
 _SPARE_PERMITS = 32
 _TENANT_SHARE = 0.8
+# Tasks wait without a thread, and the pool needs a queue of its own to serve each endpoint in batches.
+_TASKS_PER_CONNECTION = 16
 _LOOK_EVERY = 0.02  # how often the gate's queue looks for permits that are not in use
 
 
@@ -93,7 +95,11 @@ class Middleware(Generic[App]):
         settings = pool.settings
         surely_lent = min(settings.max_connections - settings.central_connections, *settings.tenant_caps())
         permits = _count("concurrency", concurrency, int(surely_lent) + _SPARE_PERMITS, least=1)
-        share = math.ceil(permits * _TENANT_SHARE) if tenant else permits
+        share = math.ceil(permits * _TENANT_SHARE)
+        if pool._asynchronous and concurrency is None:
+            permits = max(permits, settings.max_connections * _TASKS_PER_CONNECTION)
+            share = max(share, int(min(surely_lent * _TASKS_PER_CONNECTION, permits * _TENANT_SHARE)))
+        share = share if tenant else permits
         self.app = app
         self._pool, self._source = pool, tenant or (lambda _: None)
         self._ready_path, self._on_request = ready_path, on_request
