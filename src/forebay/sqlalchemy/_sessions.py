@@ -1,20 +1,21 @@
 """A session belongs to the first tenant that it serves, and an instance to its session's.
 
 SQLAlchemy has no event before a session takes a connection or reads its identity map, and a plain
-`Session(engine)` must be safe too, so three of its methods are wrapped. Other engines pass through.
+`Session(engine)` must be safe too, so four of its methods are wrapped. Other engines pass through.
 """
 
 from functools import wraps
 from typing import Any, NamedTuple, cast
 
-from sqlalchemy import event, exc, inspect
-from sqlalchemy.orm import Session, SessionTransaction
+from sqlalchemy import event, exc
+from sqlalchemy.orm import InstanceState, Mapper, Session, SessionTransaction
 
 from forebay._errors import TenantMismatch
 from forebay._tenancy.context import current_tenant, tenant
 from forebay.sqlalchemy._engine import TenantConnection, TenantEngine
 
 _OWNER = "_forebay_owner"
+_ADDED_BY = "_forebay_added_by"  # tenants that added instances before the session's bind was known
 
 
 class _Owner(NamedTuple):
@@ -26,13 +27,16 @@ def guard() -> None:
     for kind, name, wrap in (
         (SessionTransaction, "_connection_for_bind", _guard_connections),
         (Session, "_identity_lookup", _guard_identity_map),
-        (Session, "_merge", _guard_identity_map),
+        (Session, "_merge", _guard_merge),
+        (Session, "_bulk_save_mappings", _guard_bulk_save),
     ):
         method = getattr(kind, name)
         setattr(kind, name, wraps(method)(wrap(method)))
-    event.listen(Session, "before_attach", _check_instance)
-    event.listen(Session, "loaded_as_persistent", _mark, raw=True)
-    event.listen(Session, "pending_to_persistent", _mark, raw=True)
+    event.listen(Session, "before_attach", _check_instance, raw=True)
+    for name in ("loaded_as_persistent", "pending_to_persistent", "detached_to_persistent"):
+        event.listen(Session, name, _mark, raw=True)
+    event.listen(Mapper, "pickle", lambda state, pickled: _copy_mark(state.__dict__, pickled), raw=True)
+    event.listen(Mapper, "unpickle", lambda state, pickled: _copy_mark(pickled, state.__dict__), raw=True)
 
 
 def _has_tenants(bind: Any) -> bool:
@@ -58,6 +62,9 @@ def _claim_for(session: Session, bind: Any) -> str | None:
 def _guard_connections(method: Any) -> Any:
     def guarded(transaction: SessionTransaction, bind: Any, *args: Any, **kwargs: Any) -> Any:
         if _has_tenants(bind):
+            if bind.tenant is None:
+                for added_by in transaction.session.__dict__.get(_ADDED_BY, ()):
+                    _claim(transaction.session, added_by, follows=True)
             name = _claim_for(transaction.session, bind)
             if bind.tenant is None and name != current_tenant():  # its tenant's block has ended
                 with tenant(name):
@@ -77,6 +84,25 @@ def _guard_identity_map(method: Any) -> Any:
     return guarded
 
 
+def _guard_merge(method: Any) -> Any:
+    def guarded(session: Session, state: Any, *args: Any, **kwargs: Any) -> Any:
+        _check_instance(session, state)
+        return method(session, state, *args, **kwargs)
+
+    return _guard_identity_map(guarded)
+
+
+def _guard_bulk_save(method: Any) -> Any:
+    def guarded(session: Session, mapper: Any, mappings: Any, *args: Any, **kwargs: Any) -> Any:
+        mappings = list(mappings)
+        for state in mappings:
+            if type(state) is InstanceState and _OWNER in state.__dict__:
+                _check_instance(session, state)
+        return method(session, mapper, mappings, *args, **kwargs)
+
+    return guarded
+
+
 def _bind_of(session: Session, state: Any) -> Any:
     if type(session).get_bind is not Session.get_bind:  # the application's own may not expect this call
         return session.bind
@@ -86,8 +112,7 @@ def _bind_of(session: Session, state: Any) -> Any:
         return None
 
 
-def _check_instance(session: Session, instance: Any) -> None:
-    state = inspect(instance)
+def _check_instance(session: Session, state: Any) -> None:
     bind = _bind_of(session, state)
     marked = state.__dict__.get(_OWNER) if state.key else None
     if _has_tenants(bind):
@@ -95,6 +120,8 @@ def _check_instance(session: Session, instance: Any) -> None:
     elif bind is None and marked is not None:
         name, follows = _claim(session, None, follows=True), True
     else:
+        if bind is None and (added_by := current_tenant()) is not None:
+            session.__dict__.setdefault(_ADDED_BY, set()).add(added_by)
         return
     if marked is not None:
         if name not in (None, marked):
@@ -105,3 +132,8 @@ def _check_instance(session: Session, instance: Any) -> None:
 def _mark(session: Session, state: Any) -> None:
     if (owner := session.__dict__.get(_OWNER)) is not None:
         state.__dict__[_OWNER] = owner.tenant
+
+
+def _copy_mark(source: dict[str, Any], copy: dict[str, Any]) -> None:
+    if _OWNER in source:
+        copy[_OWNER] = source[_OWNER]
