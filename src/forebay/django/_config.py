@@ -104,13 +104,13 @@ def _build(alias: str) -> Pool[Any]:
     if database["TEST"].get("RUNNING"):  # a test case's transaction lasts as long as its class
         options |= {"idle_in_transaction_timeout": None, "hold_warning": None}
     if alias == DEFAULT_DB_ALIAS and is_central(CENTRAL):
-        options["central"] = _target(connections[CENTRAL])
+        options["central"] = target_of(connections[CENTRAL])
     given = unpooled(database, database["NAME"]).get_connection_params()
     driver = {key: given[key] for key in _FOR_PSYCOPG if key in given}
     options["options"] = {**driver, **options.get("options", {}), "autocommit": True}
     oldest = wrapper.features.minimum_database_version
     options["on_connect"] = partial(_on_connect, oldest, options.get("on_connect"))
-    return Pool(_target(wrapper), **options)
+    return Pool(target_of(wrapper), **options)
 
 
 def _on_connect(oldest: tuple[int, ...], hook: Any, handle: Any) -> None:
@@ -122,7 +122,7 @@ def _on_connect(oldest: tuple[int, ...], hook: Any, handle: Any) -> None:
         hook(handle)
 
 
-def _target(wrapper: Any) -> Target:
+def target_of(wrapper: Any) -> Target:
     """The time zone and the role are part of the binding, so they are back after every reset."""
     database = wrapper.settings_dict
     given, options = database["OPTIONS"], pool_options(database)

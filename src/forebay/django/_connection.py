@@ -7,9 +7,11 @@ from typing import Any
 
 import psycopg
 from django.core.exceptions import ImproperlyConfigured
+from django.db.transaction import TransactionManagementError
 
 from forebay._errors import NoTenant, TenantMismatch
 from forebay._tenancy.context import current_tenant
+from forebay.django._awaiting import awaiting
 from forebay.django._config import get_pool, is_central, tenant_aliases
 
 # Frames that stand between the application's line and the pool.
@@ -112,10 +114,17 @@ class LogicalConnection:
         for held in list(self.held.values()):
             self._release(held)
 
+    def let_go(self, tenant: str) -> None:
+        """End one tenant's lease, with whatever state it has."""
+        if (held := self.held.get(tenant)) is not None:
+            if held.in_transaction or held.lease.link.in_transaction():
+                raise TransactionManagementError("this tenant's transaction is still open; end it first")
+            self._release(held)
+
     def _lease(self) -> Any:
         pool = get_pool(self._wrapper.alias)
         lease = pool.central() if self._is_central else pool.connection()
-        frame = _getframe(2)
+        frame = awaiting.get() or _getframe(2)
         while frame.f_globals.get("__name__", "").startswith(_GO_BETWEENS) and frame.f_back:
             frame = frame.f_back
         lease.site = pool._sites.find(frame)

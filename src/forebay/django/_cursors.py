@@ -148,6 +148,12 @@ class BufferedCursor(_Cursor):
     def fetchall(self) -> list[Any]:
         return list(self)
 
+    def setinputsizes(self, sizes: Any) -> None:
+        """DB-API requires it. It does nothing in psycopg either."""
+
+    def setoutputsize(self, size: Any, column: Any = None) -> None:
+        """As `setinputsizes`."""
+
     def nextset(self) -> bool | None:
         if not self._later:
             return None

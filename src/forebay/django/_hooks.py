@@ -24,7 +24,7 @@ from forebay._errors import ConfigError
 from forebay._pool.scopes import current_scope
 from forebay._tenancy.context import current_tenant, tenant
 from forebay._web.middleware import Exchange
-from forebay.django import _ownership
+from forebay.django import _awaiting, _ownership, _relations
 from forebay.django._config import get_pool, is_pooled, register_extension_types, shared_apps, tenant_aliases
 from forebay.django._ownership import around
 
@@ -60,9 +60,11 @@ def install() -> None:
     around(exception, "response_for_exception")(_answer_refusals)
     around(BaseHandler, "resolve_request")(_begin_request)
     around(postgres_signals, "get_type_oids")(_leave_types_to_the_pool)
+    _awaiting.install()
     if not tenant_aliases():
         return
     _ownership.install()
+    _relations.install()
     BaseCache.key_func = property(_key_function, _keep_key_function)  # type: ignore[assignment]
     around(vars(URLResolver)["urlconf_module"], "func")(_without_tenant)
     class_prepared.connect(_split_model_cache)

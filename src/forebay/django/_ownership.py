@@ -6,7 +6,7 @@ carries the tenant, so an instance knows its owner at no cost for each row.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache, wraps
 from typing import Any
 
@@ -49,9 +49,21 @@ def _check(owner: str | None, what: str) -> None:
         raise TenantMismatch(f"this {what} belongs to another tenant; query again under the current one")
 
 
-def _check_instance(instance: Any) -> None:
+def owner_of(instance: Any) -> str | None:
+    # While a cycle is being unpickled, an instance may be compared before it has its state.
+    return getattr(getattr(getattr(instance, "_state", None), "db", None), "tenant", None)
+
+
+def check_instance(instance: Any) -> None:
     if isinstance(instance, Model):
-        _check(getattr(instance._state.db, "tenant", None), type(instance).__name__)
+        _check(owner_of(instance), type(instance).__name__)
+
+
+def checked(objs: Iterable[Any]) -> list[Any]:
+    objs = list(objs)
+    for instance in objs:
+        check_instance(instance)
+    return objs
 
 
 def _own(alias: Any) -> Any:
@@ -90,7 +102,7 @@ def _guard_routing(shared: frozenset[str]) -> None:
         if model._meta.app_label in shared:
             return CENTRAL
         if hints:
-            _check_instance(hints.get("instance"))
+            check_instance(hints.get("instance"))
         alias = original(self, model, **hints)
         # Django falls back on the hinted instance's database, which for a shared one is not this model's.
         if alias == CENTRAL and (instance := hints.get("instance")) and instance._meta.app_label in shared:
@@ -102,7 +114,7 @@ def _guard_routing(shared: frozenset[str]) -> None:
 
     @around(ConnectionRouter, "allow_relation")
     def allow_relation(original: Any, self: Any, one: Any, other: Any, **hints: Any) -> Any:
-        if len({getattr(each._state.db, "tenant", None) for each in (one, other)} - {None}) > 1:
+        if len({owner_of(one), owner_of(other)} - {None}) > 1:
             raise TenantMismatch("these two objects belong to different tenants, and cannot be related")
         if (one._meta.app_label in shared) != (other._meta.app_label in shared):
             return True
@@ -120,13 +132,13 @@ def _guard_routing(shared: frozenset[str]) -> None:
 def _guard_instances() -> None:
     @around(Model, "save_base")
     def save_base(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-        _check_instance(self)
+        check_instance(self)
         if kwargs.get("using"):
             kwargs["using"] = _own(kwargs["using"])
         return original(self, *args, **kwargs)
 
     def check_self(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-        _check_instance(self)
+        check_instance(self)
         return original(self, *args, **kwargs)
 
     around(Model, "refresh_from_db")(check_self)
@@ -134,14 +146,14 @@ def _guard_instances() -> None:
 
     @around(Query, "check_query_object_type")  # filter(order=instance)
     def check_type(original: Any, self: Any, value: Any, *args: Any) -> Any:
-        _check_instance(value)
+        check_instance(value)
+        if isinstance(value, Model) and (owner := owner_of(value)):
+            self._keys_tenant = owner  # every copy of the query has this key in it
         return original(self, value, *args)
 
     def check_each(original: Any, self: Any, objs: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(objs, QuerySet):
-            objs = list(objs)
-            for instance in objs:
-                _check_instance(instance)
+            objs = checked(objs)
         return original(self, objs, *args, **kwargs)
 
     around(QuerySet, "bulk_create")(check_each)
@@ -156,8 +168,9 @@ def _guard_querysets(kind: Any) -> None:
         alias = _own(find_alias(self))
         if type(alias) is OwnedAlias:
             _check(self._tenant, "queryset")
+            _check(getattr(getattr(self, "_query", None), "_keys_tenant", None), "queryset's filter")
             if self._hints:
-                _check_instance(self._hints.get("instance"))
+                check_instance(self._hints.get("instance"))
         return alias
 
     def rows(self: Any) -> Any:

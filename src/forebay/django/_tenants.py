@@ -38,7 +38,8 @@ def drop_tenant(name: TenantId) -> None:
     """Wait for this process's leases of the tenant, then delete all its data."""
     kind, _, database = _layout()
     own = _own_name(name_of(name))
-    connections[DEFAULT_DB_ALIAS].close()
+    if (logical := connections[DEFAULT_DB_ALIAS].connection) is not None:
+        logical.let_go(name_of(name))  # closing it would silently undo another tenant's open transaction
     with get_pool().drain(name), closing(_admin(database)) as admin, admin.cursor() as cursor:
         if own not in _names(cursor, kind):
             raise UnknownTenant(f"there is no tenant {name_of(name)!r}")

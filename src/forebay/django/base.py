@@ -15,6 +15,7 @@ from django.utils.functional import cached_property
 
 from forebay._tenancy.context import current_tenant, tenant
 from forebay.django import _checks, _hooks
+from forebay.django._client import DatabaseClient
 from forebay.django._config import forget_pool, pool_options, unpooled
 from forebay.django._connection import LogicalConnection
 from forebay.django._creation import DatabaseCreation
@@ -42,6 +43,7 @@ class DatabaseIntrospection(introspection.DatabaseIntrospection):
 
 
 class DatabaseWrapper(stock.DatabaseWrapper):
+    client_class = DatabaseClient
     introspection_class = DatabaseIntrospection
     ops_class = DatabaseOperations
     creation_class = DatabaseCreation

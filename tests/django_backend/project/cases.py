@@ -2,14 +2,17 @@
 
 import asyncio
 import gc
+import os
 import pickle
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+from unittest.mock import patch
 from wsgiref.util import setup_testing_defaults
 
+import psycopg
 from django.contrib.contenttypes.fields import GenericForeignKey
 from django.contrib.contenttypes.models import ContentType
 from django.contrib.sites.models import Site
@@ -26,7 +29,7 @@ from forebay import asgi, tenant, wsgi
 from forebay.django import get_pool
 from testbed.waiting import eventually
 from tests.django_backend.project.plans.models import Plan
-from tests.django_backend.project.store.models import Item, Order, Tag
+from tests.django_backend.project.store.models import Item, Order, Tag, Terms
 
 MANUAL = (Path(__file__).parents[3] / "docs/django.md").read_text()
 
@@ -182,6 +185,21 @@ class Holding(TwoTenants):
             Order.objects.get()
             assert get_pool().stats().leases[0].site.startswith("project/cases.py:")
 
+    async def test_the_account_names_the_line_that_awaits(self):
+        def sites():
+            return [lease.site for lease in get_pool().stats().leases]
+
+        async for _ in Order.objects.aiterator(chunk_size=1):
+            assert [site.partition(":")[0] for site in sites()] == ["project/cases.py"], sites()
+
+    def test_dbshell_opens_the_tenant(self):
+        _, environment = connection.client.settings_to_cmd_args_env(connection.settings_dict, [])
+        given = {key: connection.settings_dict[key.upper()] for key in ("host", "port", "user", "password")}
+        with patch.dict(os.environ, environment), psycopg.connect(**given) as shell:
+            assert shell.execute("select note from store_order").fetchall() == [("acme",)]
+        with tenant(None), self.assertRaises(forebay.NoTenant):
+            connection.client.runshell([])
+
     def test_many_threads_stay_within_the_budget(self):
         together = threading.Barrier(16)
 
@@ -237,10 +255,51 @@ class Ownership(TwoTenants):
             )
         self.refused_under_globex(lambda: deferred.note, Item(order=self.order).save)
 
+    def test_a_related_manager_refuses_another_tenants_instances(self):
+        for name in ("globex", "acme"):
+            with tenant(name):
+                order = Order.objects.get()
+                tag, terms = order.tags.create(pk=-1), order.terms_set.create(pk=-1, plan_id=-1)
+                remark = tag.remarks.create(pk=-1)
+                self.addCleanup(forebay.carry(tag.delete))
+        with tenant("globex"):
+            own = Order.objects.get()
+        self.refused_under_globex(
+            lambda: own.tags.remove(tag),
+            lambda: own.tags.set(iter([tag])),
+            lambda: own.tags(manager="objects").remove(tag),
+            lambda: own.tags.contains(tag),
+            lambda: own.tags.get().remarks.remove(remark),
+            lambda: own.tags.get().remarks.add(remark),
+            lambda: own.terms_set.add(terms),
+            lambda: own.terms_set.remove(terms),
+            lambda: own.terms_set.set(objs=[terms]),
+        )
+        with tenant("globex"):
+            own.tags.set(iter([Tag.objects.get(pk=-1)]))
+            assert (own.tags.count(), own.terms_set.count(), own.tags.remove.alters_data) == (1, 1, True)
+
+    def test_instances_of_two_tenants_are_never_equal(self):
+        with tenant("globex"):
+            theirs = Order.objects.get()
+        assert self.order == Order.objects.get() == Order(pk=-1)
+        assert self.order != theirs and len({self.order, theirs}) == 2
+
+    def test_a_shared_instance_remembers_a_relation_for_each_tenant(self):
+        Terms.objects.create(plan=(plan := Plan.objects.create()), order=self.order)
+        for each in (plan, Plan.objects.prefetch_related("terms").get(pk=plan.pk)):
+            with self.assertNumQueries(0):
+                assert each.terms.order_id == -1
+            with tenant("globex"):
+                assert not hasattr(each, "terms")
+            assert each.terms.order_id == -1
+
     def test_querysets(self):
         lazy, done = Order.objects.filter(pk=-1), Order.objects.all()
         raw, items = Order.objects.raw("select * from store_order"), self.order.item_set.all()
         list(done)
+        with tenant(None):
+            by_instance = Order.objects.filter(item__order=self.order)
         self.refused_under_globex(
             lambda: list(lazy),
             lambda: list(lazy.values()),
@@ -251,6 +310,7 @@ class Ownership(TwoTenants):
             lambda: list(raw),
             lambda: list(items.all()),
             lambda: done[0],
+            lambda: by_instance.all().update(note="overwritten"),
         )
         with tenant("globex"):
             assert lazy.all().get().note == "globex"

@@ -6,10 +6,10 @@ from unittest.mock import patch
 
 import pytest
 from django.core.management import BaseCommand, CommandError, call_command
-from django.db import connection
+from django.db import connection, transaction
 
 import forebay
-from forebay.django import each_tenant, list_tenants
+from forebay.django import drop_tenant, each_tenant, get_pool, list_tenants
 from forebay.django._tenants import make_room
 from tests.django_backend.project.store.models import Order
 
@@ -71,7 +71,19 @@ for name in ("acme", "globex"):
 
 with patch("builtins.input", return_value="yes"):
     assert "nothing was dropped" in run("drop_tenant", "acme", fails=True)
-run("drop_tenant", ODD, "--noinput")
+with forebay.tenant(ODD), connection.cursor() as cursor:
+    cursor.execute("set work_mem = '7MB'")  # this thread keeps the lease, and the drop must not wait for it
+with forebay.tenant("globex"):
+    with transaction.atomic():
+        Order.objects.create(note="dropped a tenant")
+        with pytest.raises(transaction.TransactionManagementError):
+            drop_tenant("globex")
+        run("drop_tenant", ODD, "--noinput")
+    assert Order.objects.get().note == "dropped a tenant"
+assert get_pool().stats().in_use == 0
+with patch("subprocess.run") as shell:
+    run("as_tenant", "acme", "dbshell", "--", "-c", "select 1")
+assert shell.call_args.args[0][-2:] == ["-c", "select 1"]
 assert list_tenants() == ["acme", "globex"]
 assert "no tenant" in run("drop_tenant", ODD, "--noinput", fails=True)
 with forebay.tenant(ODD), pytest.raises(forebay.UnknownTenant):

@@ -1,7 +1,7 @@
 from argparse import REMAINDER
 from typing import Any
 
-from django.core.management import execute_from_command_line
+from django.core.management import CommandError, execute_from_command_line
 
 from forebay._tenancy.context import tenant
 from forebay.django.management.commands._base import TenantCommand
@@ -12,9 +12,10 @@ class Command(TenantCommand):
 
     def add_arguments(self, parser: Any) -> None:
         parser.add_argument("tenant")
-        parser.add_argument("command")
-        parser.add_argument("arguments", nargs=REMAINDER)
+        parser.add_argument("command", nargs=REMAINDER)  # as one, or a `--` after its name would be lost
 
     def handle(self, *args: Any, **options: Any) -> None:
+        if not options["command"]:
+            raise CommandError("name a command to run, as in: as_tenant acme createsuperuser")
         with tenant(options["tenant"]):
-            execute_from_command_line(["manage.py", options["command"], *options["arguments"]])
+            execute_from_command_line(["manage.py", *options["command"]])

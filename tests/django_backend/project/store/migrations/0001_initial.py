@@ -7,6 +7,7 @@ class Migration(migrations.Migration):
     initial = True
 
     dependencies = [
+        ("contenttypes", "0002_remove_content_type_name"),
         ("plans", "0001_initial"),
     ]
 
@@ -57,6 +58,32 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 ("order", models.ForeignKey(on_delete=django.db.models.deletion.CASCADE, to="store.order")),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Terms",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("plan", models.OneToOneField("plans.plan", models.DO_NOTHING, db_constraint=False)),
+                ("order", models.ForeignKey("store.order", models.CASCADE, null=True)),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Remark",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("content_type", models.ForeignKey("contenttypes.contenttype", models.CASCADE)),
+                ("object_id", models.BigIntegerField()),
             ],
         ),
     ]
