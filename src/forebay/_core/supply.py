@@ -197,7 +197,9 @@ class Supply:
                 return False
             places = 1
         elif len(server.connecting) >= places and server.unloaded_connect_time < inf:
-            to_hide_latency = server.unloaded_connect_time / _CONNECT_WORK
+            # Connects that have become slower than the fastest are waiting for a CPU, not for the network.
+            fastest = server.unloaded_connect_time
+            to_hide_latency = fastest / _CONNECT_WORK * min(1.0, fastest / (server.connect_time or 1.0))
             if len(server.homeless.members) * server.unloaded_connect_time > places * _LINE_CLEARS_IN:
                 # Each endpoint with a backlog on its open sockets is a sign that connects have the CPU.
                 places += max(0, _EXTRA_CONNECTS - len(server.growing))
