@@ -8,7 +8,7 @@ from functools import partial
 
 import testbed
 from bench.contestants import connect_per_request, forebay_pool, lru_of_pools, pgbouncer
-from bench.drivers import Asyncmy, Asyncpg, Psycopg
+from bench.drivers import Asyncmy, Asyncpg, Psycopg, finish
 from bench.latency import route
 from bench.open_loop import PRECISION, THREADS, highest_rate, run_trial
 from bench.report import Target, at_least, compare, note, number
@@ -109,6 +109,13 @@ class Workload:
                         trial = await attempt_at(lab.rate)
                         unranked[f"{name} {variant}".strip()] = " ".join(str(trial).split())
                         continue
+                    # Not counted: a server's first session in a database costs several later ones.
+                    for tenant in tenants if not rates and not unranked else ():
+                        await (
+                            asyncio.to_thread(finish, request(tenant))
+                            if self.driver.threads
+                            else request(tenant)
+                        )
                     best = await highest_rate(attempt_at, start, go_below=not to_beat)
                 if best:
                     rates[name] = best.rate
@@ -135,13 +142,21 @@ BENCHMARKS = {
         f"The same on {THREADS} threads, psycopg", at_least(4), driver=Psycopg, seconds=4, peer_start=550
     ),
     "uniform": Workload(
-        "Uniform traffic", traffic=partial(skewed, exponent=0), forebay_start=1100, peer_start=550
+        "Uniform traffic",
+        lru_sizes=(1, 2),
+        traffic=partial(skewed, exponent=0),
+        forebay_start=1800,
+        peer_start=1400,
     ),
     "moving": Workload("A hot set that moves every second", traffic=moving),
     "thousand": Workload("1,000 tenants", tenants=1000, forebay_start=500, peer_start=400),
     "statements": Workload("Three statements a request", statements=3),
-    "latency": Workload("5 ms added to each round trip", latency=0.005, forebay_start=1000, peer_start=550),
+    "latency": Workload("5 ms added to each round trip", latency=0.005, forebay_start=1400, peer_start=700),
     "mysql": Workload(
-        "163 MySQL databases, 30 sockets, TLS, Zipf 1.0", at_least(5), driver=Asyncmy, forebay_start=6000
+        "163 MySQL databases, 30 sockets, TLS, Zipf 1.0",
+        at_least(5),
+        driver=Asyncmy,
+        forebay_start=8000,
+        peer_start=1100,
     ),
 }

@@ -18,7 +18,8 @@ PRECISION = 1.07
 THREADS = 256
 _FIRST_STEP = PRECISION**4 * 0.999  # two halvings of this bracket reach the precision
 _LOWEST_RATE = 20
-_DRAIN = 15
+_NEAR_MISS = 1.1 * DEADLINE
+_DRAIN = 5
 
 
 @dataclass
@@ -113,8 +114,11 @@ async def run_trial(request, server, traffic, rate, seconds, *, warm_up=1.0, thr
             aborted = abort and (bool(errors) or late > LATE_SHARE * (len(schedule) - first))
         connect_rate = (server.connects() - connects) / (clock() - connected) if connected else math.nan
         # The backlog must be gone before the next trial.
-        async with asyncio.timeout(_DRAIN):
-            await asyncio.gather(*tasks)
+        if tasks and (await asyncio.wait(tasks, timeout=_DRAIN))[1]:
+            backlog = list(tasks)
+            for task in backlog:
+                task.cancel()
+            await asyncio.wait(backlog)
         workers.shutdown()
     if wrong:
         raise wrong[0]
@@ -126,6 +130,8 @@ async def highest_rate(attempt, start, *, go_below=True):
     best, failed, rate, step = None, math.inf, start, _FIRST_STEP
     while True:
         trial = await attempt(rate)
+        if not trial.held and percentile(trial.latencies, 1 - LATE_SHARE) < _NEAR_MISS:
+            trial = await attempt(rate)  # one stall of the machine is enough to fail a trial
         if trial.held:
             best = trial
         else:

@@ -130,7 +130,7 @@ def test_a_second_socket_evicts_only_when_waiting_costs_more(hold, sockets):
     assert world.connects["a"] == sockets
 
 
-@pytest.mark.parametrize(("connect", "fewest", "most"), [(0.004, 5, 5), (0.1, 8, 16)])
+@pytest.mark.parametrize(("connect", "fewest", "most"), [(0.004, 7, 7), (0.1, 8, 16)])
 def test_few_connects_run_at_once_and_more_over_a_long_line(connect, fewest, most):
     world = World(50, connect=connect)
     tickets = [world.ask(f"t{index}", hold=0.001) for index in range(500)]
@@ -279,3 +279,19 @@ def test_busy_tenants_that_all_fit_do_not_trade_sockets_for_ever():
     world.run(10)
     assert world.connects.total() - settled < 400  # unchecked, there are 1,700
     assert world.held.total() > 0.8 * 30 * 13
+
+
+def test_schemas_keep_to_the_sockets_that_have_cached_them():
+    world, rng = World(10, shared=True), Random(0)
+    tenants = [world.route(f"t{index}", leaves_caches=True).tenant for index in range(300)]
+    waits = []
+
+    def again():
+        asked_at = world.now
+        world.ask(rng.choice(tenants), 0.001, then=lambda: (waits.append(world.now - asked_at), again()))
+
+    for _ in range(100):
+        again()
+    world.run(1.5)
+    assert max(len(slot.served) for slot in world.scheduler.slots) < 150
+    assert max(waits[2000:]) < 0.1

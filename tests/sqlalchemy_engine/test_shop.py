@@ -16,6 +16,7 @@ def shop(request):
     if request.param != "sqlite":
         server = request.getfixturevalue("postgres")
         server.create_databases(["shop_acme", "shop_globex"])
+        request.addfinalizer(lambda: server.drop_databases(["shop_acme", "shop_globex"]))
         command += ["--url", server.url("shop_{tenant}", scheme=request.param)]
     root = Path(__file__).parents[2]
     with subprocess.Popen(command, cwd=root, stderr=subprocess.PIPE, text=True) as process:

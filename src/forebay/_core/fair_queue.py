@@ -16,7 +16,8 @@ from forebay._core.ranking import Ranking
 _LONGEST_DEBT = 1.0
 _BINDING_TURN = 0.02  # how long a slot stays with one flow while others wait at its endpoint
 BACKGROUND_DELAY = 0.25
-_DEBTS_REMEMBERED = 1024
+_DEBTS_REMEMBERED = _TENANTS_REMEMBERED = 1024
+_LOOKED_AT = 31
 
 
 class FairQueue:
@@ -94,6 +95,17 @@ class FairQueue:
         tag, flow = endpoint.turns.first()
         if tag > endpoint.clock:
             endpoint.clock = tag
+        if not flow.route.leaves_caches or endpoint.last_hold > _BINDING_TURN:
+            return flow
+        # The first in line is passed over once for each socket at most, for one that this socket knows.
+        if flow.route.tenant not in slot.served and flow.passed_over < endpoint.open:
+            for other in endpoint.turns.near_front(_LOOKED_AT):
+                if other.route.tenant in slot.served and not other.lane.background:
+                    flow.passed_over += 1
+                    return other
+        flow.passed_over = 0
+        if len(slot.served) < _TENANTS_REMEMBERED:
+            slot.served.add(flow.route.tenant)
         return flow
 
     def settle(self, flow: Flow, slot: Slot, held: float) -> None:

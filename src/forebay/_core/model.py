@@ -83,6 +83,7 @@ class Route:
     central: bool = False
     vouched: bool = True  # false while only an untrusted name says that the endpoint exists
     overhead: int = 0  # sockets that the endpoint costs beyond its slots, while it has any
+    leaves_caches: bool = False  # a socket serves this tenant faster once it has done so before
 
 
 @dataclass(eq=False, slots=True)
@@ -195,6 +196,7 @@ class Flow:
     admitted: int = 0  # how many of the first tickets have passed the tenant's and the lane's cap
     idle: list[Slot] = field(default_factory=list)  # the most recently used last
     slots: int = 0  # idle and lent slots that last served this flow
+    passed_over: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -211,6 +213,7 @@ class Slot:
     charge: float = 0.0  # time added to the flow's tag in advance
     expires_at: float = inf
     reason: Reason | None = None  # why it closes, or will once released
+    served: set[str] = field(default_factory=set)  # tenants whose routes leave caches
     vets: Endpoint | None = None
     job_due: bool = False  # its state calls for I/O that nobody has taken on
 

@@ -1,5 +1,6 @@
 """A priority queue whose members can be moved or removed in constant time."""
 
+from collections.abc import Iterator
 from heapq import heapify, heappop, heappush
 from typing import Generic, TypeVar
 
@@ -29,6 +30,11 @@ class Ranking(Generic[T]):
     def discard(self, member: T) -> None:
         if self.members.pop(member, None) is not None and not self.members:
             self._heap.clear()
+
+    def near_front(self, count: int) -> Iterator[T]:
+        """Up to `count` members from the top levels of the heap: low keys, though not strictly the lowest."""
+        members = self.members
+        return (entry[2] for entry in self._heap[:count] if members.get(entry[2]) is entry)
 
     def first(self) -> tuple[float, T]:
         """The lowest key and its member. The ranking must not be empty."""

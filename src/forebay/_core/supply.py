@@ -16,7 +16,7 @@ from forebay._core.ranking import Ranking
 
 _FEWEST_CONNECTS, _MOST_CONNECTS = 2, 16
 _CONNECT_WORK = 0.004  # roughly the CPU in a connect; the rest is latency, which more connects can hide
-_LINE_CLEARS_IN, _EXTRA_CONNECTS = 0.1, 3  # a line that would take longer gets up to this many more
+_LINE_CLEARS_IN, _EXTRA_CONNECTS = 0.1, 5  # a line that would take longer gets up to this many more
 _SHORTEST_TURN, _LONGEST_TURN = 0.005, 0.25
 _UNUSED_AFTER = 0.25
 _STALLED_AFTER = 1.0
@@ -200,9 +200,10 @@ class Supply:
             # Connects that have become slower than the fastest are waiting for a CPU, not for the network.
             fastest = server.unloaded_connect_time
             to_hide_latency = fastest / _CONNECT_WORK * min(1.0, fastest / (server.connect_time or 1.0))
-            if len(server.homeless.members) * server.unloaded_connect_time > places * _LINE_CLEARS_IN:
-                # Each endpoint with a backlog on its open sockets is a sign that connects have the CPU.
-                places += max(0, _EXTRA_CONNECTS - len(server.growing))
+            if len(server.homeless.members) * fastest > places * _LINE_CLEARS_IN:
+                # Each lasting backlog on open sockets is a sign that connects have the CPU.
+                lasting = sum(now - each.backlog_since > fastest for each in server.growing)
+                places += max(0, _EXTRA_CONNECTS - lasting)
             places = min(_MOST_CONNECTS, max(places, round(to_hide_latency)))
         if len(server.connecting) < places:
             return True

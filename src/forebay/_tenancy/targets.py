@@ -113,7 +113,10 @@ class Template:
                 own != name and name in schemas for own, name in zip(schemas, binding.schemas, strict=True)
             ):
                 raise unknown(tenant)
-        return TenantRoute(tenant, address, login.server, central, not self.names_endpoint, binding=binding)
+        vouched = not self.names_endpoint
+        return TenantRoute(
+            tenant, address, login.server, central, vouched, leaves_caches=bool(schemas), binding=binding
+        )
 
     def _mysql_route(self, tenant: str, central: bool) -> TenantRoute:
         """The database is part of the binding wherever a socket might go on to serve another."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -24,7 +25,7 @@ _LAST_VALUE = re.compile(r"\s*select\s+(pg_catalog\.)?(currval|lastval)\s*\(", r
 _reads_last_value = lru_cache(maxsize=512)(_LAST_VALUE.match)
 
 
-class _Cursor:
+class _Cursor(ABC):
     def __init__(self, connection: LogicalConnection, timezone: Any) -> None:
         self._connection = connection
         self._timezone = timezone
@@ -37,8 +38,8 @@ class _Cursor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def close(self) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def close(self) -> None: ...
 
     def _borrow(self) -> Held:
         tenant = self._connection.tenant()
