@@ -8,7 +8,7 @@ from functools import partial
 
 import testbed
 from bench.contestants import connect_per_request, forebay_pool, lru_of_pools, pgbouncer
-from bench.drivers import Asyncmy, Asyncpg, Psycopg, finish
+from bench.drivers import Asyncmy, Asyncpg, Psycopg
 from bench.latency import route
 from bench.open_loop import PRECISION, THREADS, highest_rate, run_trial
 from bench.report import Target, at_least, compare, note, number
@@ -109,13 +109,6 @@ class Workload:
                         trial = await attempt_at(lab.rate)
                         unranked[f"{name} {variant}".strip()] = " ".join(str(trial).split())
                         continue
-                    # Not counted: a server's first session in a database costs several later ones.
-                    for tenant in tenants if not rates and not unranked else ():
-                        await (
-                            asyncio.to_thread(finish, request(tenant))
-                            if self.driver.threads
-                            else request(tenant)
-                        )
                     best = await highest_rate(attempt_at, start, go_below=not to_beat)
                 if best:
                     rates[name] = best.rate

@@ -76,6 +76,7 @@ class Lab(ExitStack):
         self.versions = {}  # an ordered set
         self._only = tuple(name.lower() for name in only)
         self._keep = keep
+        self._visited = set()
 
     def chosen(self, contestants):
         return {
@@ -97,6 +98,11 @@ class Lab(ExitStack):
         if missing:
             note(f"   creating {len(missing)} databases")
             self.postgres.create_databases(missing, f"{_TABLE}; {_ROWS}; analyze items")
+        # The first session in a database costs several later ones, and would fall on the first contestant.
+        for name in set(names) - self._visited:
+            with self.postgres.admin(name) as admin:
+                admin.execute("select name from items where id = 1")
+        self._visited.update(names)
 
     def shared_url(self, schemas=()):
         """The URL of one database. Each schema named has an items table whose rows hold its name."""

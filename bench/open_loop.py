@@ -35,6 +35,10 @@ class Trial:
     def held(self):
         return not self.aborted and not self.errors and percentile(self.latencies, 1 - LATE_SHARE) <= DEADLINE
 
+    @property
+    def is_near_miss(self):
+        return not self.held and percentile(self.latencies, 1 - LATE_SHARE) < _NEAR_MISS
+
     def __str__(self):
         p50, p99 = (percentile(self.latencies, share) * 1000 for share in (0.5, 0.99))
         return (
@@ -130,7 +134,7 @@ async def highest_rate(attempt, start, *, go_below=True):
     best, failed, rate, step = None, math.inf, start, _FIRST_STEP
     while True:
         trial = await attempt(rate)
-        if not trial.held and percentile(trial.latencies, 1 - LATE_SHARE) < _NEAR_MISS:
+        if trial.is_near_miss:
             trial = await attempt(rate)  # one stall of the machine is enough to fail a trial
         if trial.held:
             best = trial

@@ -52,7 +52,7 @@ async def test_an_answer_from_another_tenant_ends_the_trial(lab):
 @pytest.mark.parametrize("limit", [40, 300, 350, 9000])
 def test_the_search_brackets_the_highest_rate(limit):
     async def attempt(rate):
-        return SimpleNamespace(rate=rate, held=rate <= limit)
+        return SimpleNamespace(rate=rate, held=rate <= limit, is_near_miss=limit < rate < 1.1 * limit)
 
     assert limit / PRECISION <= asyncio.run(highest_rate(attempt, 300)).rate <= limit
 
