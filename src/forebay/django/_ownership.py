@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache, wraps
 from typing import Any
 
-from django.db.models import Model, QuerySet
+from django.db.models import Model, QuerySet, Subquery
 from django.db.models.deletion import Collector
 from django.db.models.manager import BaseManager
 from django.db.models.query import RawQuerySet
@@ -79,6 +79,7 @@ def install() -> None:
     _guard_instances()
     for kind in (QuerySet, RawQuerySet):
         _guard_querysets(kind)
+    _guard_subqueries()
     manager: Any = BaseManager  # a generic relation asks it for the content type of an instance
     managers_alias = manager.db.fget
     manager.db = property(lambda self: _own(managers_alias(self)))
@@ -159,6 +160,20 @@ def _guard_instances() -> None:
     around(QuerySet, "bulk_create")(check_each)
     around(QuerySet, "bulk_update")(check_each)
     around(Collector, "collect")(check_each)
+
+
+def _guard_subqueries() -> None:
+    """A queryset that becomes part of another is never asked for its database, so ask it here."""
+
+    def check_parts(original: Any, *args: Any, **kwargs: Any) -> Any:
+        for part in (*args, *kwargs.values()):
+            if isinstance(part, QuerySet):
+                part.db  # noqa: B018 - raises under another tenant
+        return original(*args, **kwargs)
+
+    around(Subquery, "__init__")(check_parts)
+    for name in ("resolve_expression", "_combinator_query", "__and__", "__or__", "__xor__"):
+        around(QuerySet, name)(check_parts)
 
 
 def _guard_querysets(kind: Any) -> None:

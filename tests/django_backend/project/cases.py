@@ -21,7 +21,7 @@ from django.core.cache import cache
 from django.core.signals import got_request_exception
 from django.core.wsgi import get_wsgi_application
 from django.db import Error, IntegrityError, connection, connections, transaction
-from django.db.models import Count
+from django.db.models import Count, Exists
 from django.test import TestCase, TransactionTestCase
 
 import forebay
@@ -305,6 +305,10 @@ class Ownership(TwoTenants):
             lambda: list(lazy.values()),
             lambda: list(lazy.iterator()),
             lambda: lazy.update(note="overwritten"),
+            lambda: list(Order.objects.filter(pk__in=lazy)),
+            lambda: list(Order.objects.filter(Exists(lazy))),
+            lambda: list(Order.objects.union(lazy)),
+            lambda: list(Order.objects.filter(pk=1) | lazy),
             lazy.count,
             lazy.delete,
             lambda: list(raw),
