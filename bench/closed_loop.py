@@ -5,8 +5,8 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from bench.drivers import finish
 from forebay._cli.traffic import percentile, zipf
+from forebay._pool.runtime import drive
 
 
 async def run_callers(request, tenants, callers, seconds, *, warm_up, threads=False):
@@ -31,7 +31,7 @@ async def run_callers(request, tenants, callers, seconds, *, warm_up, threads=Fa
 
     if threads:
         with ThreadPoolExecutor(callers) as workers:
-            completed = sum(workers.map(finish, map(caller, range(callers))))
+            completed = sum(workers.map(drive, map(caller, range(callers))))
     else:
         completed = sum(await asyncio.gather(*map(caller, range(callers))))
     return completed / seconds, percentile(latencies, 0.99)

@@ -1,6 +1,6 @@
 """Each driver's own pool and one indexed read, behind one interface.
 
-The blocking driver's methods are coroutines that never suspend. `finish` runs one on a thread, so
+The blocking driver's methods are coroutines that never suspend. `drive` runs one on a thread, so
 that a workload is written once for both kinds.
 """
 
@@ -23,14 +23,6 @@ BY_SCHEMA = "select name from items where id = %s"
 
 class WrongTenant(Exception):
     """An answer came from another tenant's data. This ends a benchmark."""
-
-
-def finish(coroutine):
-    try:
-        coroutine.send(None)
-    except StopIteration as stop:
-        return stop.value
-    raise RuntimeError("a blocking contestant tried to suspend")
 
 
 async def no_reset(conn):

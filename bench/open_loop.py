@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from bench.drivers import WrongTenant, finish
+from bench.drivers import WrongTenant
 from forebay._cli.traffic import percentile
+from forebay._pool.runtime import drive
 
 DEADLINE = 1.0
 LATE_SHARE = 0.01
@@ -106,7 +107,7 @@ async def run_trial(request, server, traffic, rate, seconds, *, warm_up=1.0, thr
                 if sent == first:
                     connects, connected = server.connects(), clock()
                 if threads:
-                    workers.submit(finish, serve(sent))
+                    workers.submit(drive, serve(sent))
                 else:
                     task = loop.create_task(serve(sent))
                     tasks.add(task)

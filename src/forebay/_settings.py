@@ -14,7 +14,7 @@ _PREFIX = "FOREBAY_"
 # Kubernetes sets these in every pod of a namespace that has a service whose name starts with "forebay".
 _SERVICE_LINK = re.compile(r"FOREBAY_(\w+_)?(SERVICE_HOST|SERVICE_PORT\w*|PORT|PORT_\d+_\w+)")
 _BACKGROUND_FACTOR = 10
-_LONGEST = 2_000_000  # seconds; servers keep timeouts as 32-bit milliseconds
+LONGEST_SECONDS = 2_000_000  # servers keep timeouts as 32-bit milliseconds
 _LARGEST = 1_000_000
 _LIVE_TENANTS_TABULATED = 1024  # tenants that wait are live too, so there can be more than the budget
 
@@ -100,11 +100,11 @@ def _seconds(*, zero: bool = False, optional: bool = False) -> Callable[[object]
         if value is None and optional:
             return None
         is_number = isinstance(value, int | float) and not isinstance(value, bool)
-        if is_number and (0 < value <= _LONGEST or (zero and value == 0)):
+        if is_number and (0 < value <= LONGEST_SECONDS or (zero and value == 0)):
             return value
         least = "from 0" if zero else "above 0 and"
         raise ValueError(
-            f"a number of seconds {least} up to {_LONGEST:,}" + ", or None for no limit" * optional
+            f"a number of seconds {least} up to {LONGEST_SECONDS:,}" + ", or None for no limit" * optional
         )
 
     return check
@@ -267,7 +267,7 @@ def _check_together(settings: Settings) -> None:
 
 
 def _longer(seconds: float | None) -> float | None:
-    return seconds and min(_LONGEST, seconds * _BACKGROUND_FACTOR)
+    return seconds and min(LONGEST_SECONDS, seconds * _BACKGROUND_FACTOR)
 
 
 def _from_text(text: str) -> object:

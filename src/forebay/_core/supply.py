@@ -142,8 +142,8 @@ class Supply:
         if any(idle.endpoint.server is home for idle in self._idle):
             return None  # those go first
         for server in islice(self.servers, _CANDIDATES):
-            if server is not owner.server and (
-                server.central or owner.server.central or server.room.planned >= server.room.limit
+            if server is not home and (
+                server.central or home.central or server.room.planned >= server.room.limit
             ):
                 continue
             claimant = self._homeless_claimant(server, slot, now) or _poorer_claimant(server, slot, now)

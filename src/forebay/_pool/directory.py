@@ -15,13 +15,13 @@ from forebay._errors import ConfigError, Unavailable
 from forebay._pool.engine import Engine
 from forebay._pool.invalidations import Channel, DirectoryEngine
 from forebay._pool.runtime import drive
+from forebay._settings import LONGEST_SECONDS
 from forebay._tenancy import entries
 from forebay._tenancy.context import TenantId, check_name, name_of
 from forebay._tenancy.routes import Lookup
 from forebay._tenancy.stores import PerProcess, RedisStore, namespace
 
 _TOKEN_TTL = 60.0
-_LONGEST = 2_000_000
 
 
 class Directory:
@@ -31,8 +31,14 @@ class Directory:
         self, url: str, *, name: str, ttl: float = 300.0, miss_ttl: float = 10.0, timeout: float = 0.25
     ) -> None:
         for label, value in {"ttl": ttl, "miss_ttl": miss_ttl, "timeout": timeout}.items():
-            if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= _LONGEST:
-                raise ConfigError(f"{label} is {value!r}; set it to seconds above 0 and up to {_LONGEST:,}")
+            if (
+                isinstance(value, bool)
+                or not isinstance(value, int | float)
+                or not 0 < value <= LONGEST_SECONDS
+            ):
+                raise ConfigError(
+                    f"{label} is {value!r}; set it to seconds above 0 and up to {LONGEST_SECONDS:,}"
+                )
         prefix = namespace("directory", entries.FORMAT, name)
         self._name, self._ttl, self._miss_ttl, self._timeout = name, ttl, miss_ttl, timeout
         self._store = store = RedisStore(url, timeout)

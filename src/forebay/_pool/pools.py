@@ -27,7 +27,7 @@ from forebay._pool.patience import current_patience, visits
 from forebay._pool.runtime import drive
 from forebay._pool.sweep_results import Sweep, SweepArguments
 from forebay._pool.sweeps import Sweeper, Tenants
-from forebay._settings import SettingArguments, Settings, SizeArguments, refuse_unknown
+from forebay._settings import LONGEST_SECONDS, SettingArguments, Settings, SizeArguments, refuse_unknown
 from forebay._tenancy.context import ScopedName, TenantId, check_name, current, current_tenant, name_of
 from forebay._tenancy.routes import Lookup, Source
 from forebay._tenancy.targets import Target
@@ -47,7 +47,6 @@ T = TypeVar("T")
 
 _DRAIN_TIMEOUT = 30.0
 _CLOSING_TIME = 7.0  # what aborted statements and connects in flight may need after the grace period
-_LONGEST_TIMEOUT = 2_000_000
 
 
 class BasePool:
@@ -422,10 +421,10 @@ def _check_timeout(timeout: float, name: str = "timeout") -> float:
     if (
         isinstance(timeout, bool)
         or not isinstance(timeout, int | float)
-        or not 0 <= timeout <= _LONGEST_TIMEOUT
+        or not 0 <= timeout <= LONGEST_SECONDS
     ):
         raise ConfigError(
-            f"{name} is {timeout!r}; set it to a number of seconds from 0 to {_LONGEST_TIMEOUT:,}"
+            f"{name} is {timeout!r}; set it to a number of seconds from 0 to {LONGEST_SECONDS:,}"
         )
     return timeout
 

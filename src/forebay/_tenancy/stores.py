@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import threading
 import time
+from abc import ABC, abstractmethod
 from asyncio import AbstractEventLoop
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -51,16 +52,16 @@ class PerProcess(Generic[T]):
         return self._values[pid] if pid in self._values else self._values.setdefault(pid, self._make())
 
 
-class Store:
+class Store(ABC):
     def __init__(self) -> None:
         self.threads = PerProcess(lambda: ThreadPoolExecutor(_THREADS, "forebay store"))
 
-    def read(self, keys: Sequence[bytes]) -> list[bytes | None]:
-        raise NotImplementedError
+    @abstractmethod
+    def read(self, keys: Sequence[bytes]) -> list[bytes | None]: ...
 
+    @abstractmethod
     def swap(self, key: bytes, expected: bytes | None, value: bytes | None, ttl: float = 0) -> bytes | None:
         """Write `value` if the key holds `expected`, and return what it held. None stands for no value."""
-        raise NotImplementedError
 
     async def run(self, loop: AbstractEventLoop | None, function: Callable[..., T], *args: object) -> T:
         """Call something that blocks: in place, or for an event loop on one of a few threads."""
