@@ -1,0 +1,1 @@
+"""`forebay proxy`: the scheduler on the PostgreSQL wire."""

@@ -1,0 +1,197 @@
+"""What a proxy was told. Fields have the names of PgBouncer's settings; a time or a limit of 0 is none."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+from forebay._proxy.hba import Rule
+
+Mode = Literal["session", "transaction", "statement"]
+SslMode = Literal["disable", "allow", "prefer", "require", "verify-ca", "verify-full"]
+AuthType = Literal["scram-sha-256", "md5", "plain", "cert", "hba", "trust", "any"]
+
+CONSOLE = "pgbouncer"
+FALLBACK = "*"
+AUTH_QUERY = (
+    "SELECT rolname, CASE WHEN rolvaliduntil < pg_catalog.now() THEN NULL ELSE rolpassword END "
+    "FROM pg_catalog.pg_authid WHERE rolname = $1 AND rolcanlogin"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Tls:
+    sslmode: SslMode
+    ca_file: str = ""
+    cert_file: str = ""
+    key_file: str = ""
+    protocols: str = "secure"
+    ciphers: str = "default"
+
+
+@dataclass(frozen=True, slots=True)
+class Database:
+    """A line of [databases]. None stands for the value in [pgbouncer]."""
+
+    name: str
+    host: str = ""  # a name, an address, or the directory of a Unix socket
+    port: int = 5432
+    dbname: str = ""  # empty: the name that the client gave
+    user: str = ""  # empty: the client's own
+    password: str = field(default="", repr=False)
+    auth_user: str | None = None
+    auth_dbname: str | None = None
+    auth_query: str | None = None
+    pool_mode: Mode | None = None
+    pool_size: int | None = None
+    reserve_pool_size: int | None = None
+    max_db_connections: int | None = None
+    max_db_client_connections: int | None = None
+    connect_query: str = ""
+    parameters: tuple[tuple[str, str], ...] = ()  # sent to the server in the startup packet
+
+
+@dataclass(frozen=True, slots=True)
+class User:
+    """A line of [users]. None stands for the database's value, or that in [pgbouncer]."""
+
+    pool_mode: Mode | None = None
+    pool_size: int | None = None
+    reserve_pool_size: int | None = None
+    max_user_connections: int | None = None
+    max_user_client_connections: int | None = None
+
+
+class Backend(NamedTuple):
+    """Where a client's statements run, and as whom. Only clients with equal backends may share a socket."""
+
+    host: str
+    port: int
+    dbname: str
+    user: str
+    tls: Tls
+    connect_query: str
+    parameters: tuple[tuple[str, str], ...]
+
+
+class Allowance(NamedTuple):
+    """The mode and the hard caps of one pair of database and server user."""
+
+    mode: Mode
+    pool_size: int  # for the pair, its reserve included
+    max_db_connections: int
+    max_user_connections: int
+
+
+@dataclass(frozen=True)
+class ProxyConfig:
+    databases: Mapping[str, Database] = field(default_factory=dict)
+    users: Mapping[str, User] = field(default_factory=dict)
+    passwords: Mapping[str, str] = field(default_factory=dict, repr=False)  # as in auth_file
+    hba: tuple[Rule, ...] = ()
+    client_tls: Tls = Tls("disable")
+    server_tls: Tls = Tls("prefer")
+    conffile: str = ""
+    notes: tuple[str, ...] = ()  # for the log at start-up: what was ignored, and what was derived
+
+    # The proxy's own settings.
+    max_connections: int = 20  # the budget: every server socket of this proxy
+    max_per_tenant: int = 0
+    fleet_url: str = field(default="", repr=False)
+    fleet_name: str = ""
+    fleet_max_connections: int = 0
+    metrics_addr: str = "127.0.0.1"
+    metrics_port: int = 0
+    shutdown_timeout: float = 30
+
+    listen_addr: tuple[str, ...] = ()
+    listen_port: int = 6432
+    listen_backlog: int = 4096
+    unix_socket_dir: str = "/tmp"
+    unix_socket_mode: int = 0o777
+    unix_socket_group: str = ""
+    so_reuseport: bool = False
+    tcp_keepalive: bool = True
+    tcp_keepcnt: int = 0
+    tcp_keepidle: int = 0
+    tcp_keepintvl: int = 0
+    tcp_user_timeout: int = 0
+    user: str = ""
+    pidfile: str = ""
+    logfile: str = ""
+    log_connections: bool = True
+    log_disconnections: bool = True
+    log_pooler_errors: bool = True
+    log_stats: bool = True
+    stats_period: float = 60
+    verbose: int = 0
+
+    auth_type: AuthType = "md5"
+    auth_file: str = ""
+    auth_hba_file: str = ""
+    auth_user: str = ""
+    auth_dbname: str = ""
+    auth_query: str = AUTH_QUERY
+    admin_users: tuple[str, ...] = ()
+    stats_users: tuple[str, ...] = ()
+
+    pool_mode: Mode = "session"
+    default_pool_size: int = 20
+    reserve_pool_size: int = 0
+    max_db_connections: int = 0
+    max_user_connections: int = 0
+    max_client_conn: int = 100
+    max_db_client_connections: int = 0
+    max_user_client_connections: int = 0
+    max_packet_size: int = 2**31 - 1
+    max_prepared_statements: int = 200
+    ignore_startup_parameters: tuple[str, ...] = ()
+    application_name_add_host: bool = False
+    disable_pqexec: bool = False
+    server_reset_query: str = "DISCARD ALL"
+
+    server_lifetime: float = 3600  # 0 is the exception: a socket is used once
+    server_idle_timeout: float = 600
+    server_connect_timeout: float = 15
+    client_login_timeout: float = 60
+    client_idle_timeout: float = 0
+    query_timeout: float = 0
+    query_wait_timeout: float = 120
+    idle_transaction_timeout: float = 0
+    transaction_timeout: float = 0
+    autodb_idle_timeout: float = 3600
+
+    def database(self, name: str) -> Database | None:
+        """The entry for the name that a client gave."""
+        if name != FALLBACK and (entry := self.databases.get(name)) is not None:
+            return entry
+        fallback = self.databases.get(FALLBACK)
+        return fallback and replace(fallback, name=name)
+
+    def backend(self, database: Database, user: str) -> Backend:
+        return Backend(
+            database.host or self.unix_socket_dir,
+            database.port,
+            database.dbname or database.name,
+            database.user or user,
+            self.server_tls,
+            database.connect_query,
+            database.parameters,
+        )
+
+    def allowance(self, database: Database, user: str) -> Allowance:
+        own = self.users.get(database.user or user, _ANYONE)
+        size = first_given(own.pool_size, database.pool_size, self.default_pool_size)
+        reserve = first_given(own.reserve_pool_size, database.reserve_pool_size, self.reserve_pool_size)
+        return Allowance(
+            own.pool_mode or database.pool_mode or self.pool_mode,
+            size and size + reserve,
+            first_given(database.max_db_connections, self.max_db_connections),
+            first_given(own.max_user_connections, self.max_user_connections),
+        )
+
+
+_ANYONE = User()
+
+
+def first_given(*limits: int | None) -> int:
+    return next(limit for limit in limits if limit is not None)
