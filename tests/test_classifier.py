@@ -278,10 +278,57 @@ def test_any_text_gets_a_verdict(sql, text):
 @pytest.mark.parametrize(("count", "length"), [(10_000, 0), (600, 16_000), (3, 20_000)])
 def test_the_cache_stays_bounded(count, length):
     for number in range(count):
-        assert not SQLITE.leaves_state(f"select {number}".ljust(length))
-    assert len(SQLITE._cache) <= dialect.MAX_CACHE_ENTRIES
-    assert sum(map(sys.getsizeof, SQLITE._cache)) <= dialect.MAX_CACHE_BYTES
-    assert max(map(len, SQLITE._cache)) <= dialect.MAX_CACHED_LENGTH
+        name = f"{number:b}".replace("0", "o").replace("1", "i")
+        assert not SQLITE.leaves_state(f"select {name}".ljust(length))
+    kept = [*SQLITE._cache, *SQLITE._outlines]
+    assert max(len(SQLITE._cache), len(SQLITE._outlines)) <= dialect.MAX_CACHE_ENTRIES
+    assert sum(map(sys.getsizeof, kept)) <= dialect.MAX_CACHE_BYTES
+    assert max(map(len, kept)) <= dialect.MAX_CACHED_LENGTH
+
+
+@every_dialect
+def test_texts_that_differ_only_in_literals_share_one_entry(sql):
+    sql._cache.clear()
+    sql._outlines.clear()
+    sql._cache_bytes = 0
+    for number in range(2_000):
+        assert not sql.leaves_state(f"update t set a = 'x{number:x}; f()' where b = {number**3}".encode())
+    assert (len(sql._cache), len(sql._outlines)) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("harmless", "lookalike"),
+    [
+        ("select md5(a)", "select md4(a)"),
+        ("select 1 -- ' '", "select 1 -- '\n, f() -- '"),
+        ("""select "'", 1, "'\"""", """select "'", f(), "'\""""),
+        ("select $a1$ $a1$ -- $a1$, f()", "select $a1$ $a2$ -- $a1$, f()"),
+        ("select $$'$$, 1, $$'$$", "select $$'$$, f(), $$'$$"),
+        ("select set_config('a.b', '1', true)", "select set_config('seed', '1', true)"),
+        ("select 'a'", "select '\0'"),
+        ("select 'a'", "select 'a' '"),
+    ],
+)
+def test_a_harmless_text_does_not_vouch_for_a_lookalike(harmless, lookalike):
+    assert not POSTGRESQL.leaves_state(harmless)
+    assert POSTGRESQL.leaves_state(lookalike)
+
+
+@every_dialect
+def test_outlines_hide_no_word_that_a_grammar_acts_on(sql):
+    grammar = sql._grammar
+    assert not any("9" in word for word in grammar.functions | grammar.keywords)
+    judged = [*grammar.statements, *grammar.session_functions, *grammar.by_last_argument, *grammar.watched]
+    assert not any(mark.isdigit() for mark in "".join(judged))
+
+
+@every_dialect
+@given(
+    st.lists(st.sampled_from([*"'\"`,12e#\n ", "'a'", "f()", "--", "/*", "*/", "$a1$", "$a2$"]), max_size=9)
+)
+def test_an_outline_never_clears_what_a_full_reading_would_not(sql, pieces):
+    text = "select " + "".join(pieces)
+    assert sql.effect(text) is sql._classify(text)
 
 
 def test_threads_get_right_answers_while_the_cache_turns_over(monkeypatch):
