@@ -295,3 +295,63 @@ def test_schemas_keep_to_the_sockets_that_have_cached_them():
     world.run(1.5)
     assert max(len(slot.served) for slot in world.scheduler.slots) < 150
     assert max(waits[2000:]) < 0.1
+
+
+def test_a_full_group_holds_up_nobody_outside_it():
+    world = World(4)
+    for number in range(60):
+        world.route(f"capped{number}", caps=(("login", 1),))
+    for tenant in "abc":
+        world.saturate(tenant, 3, 0.01)
+    for number in range(60):
+        world.ask(f"capped{number}", timeout=60)
+    world.run(1)
+    assert sum(bool(slot.endpoint.groups) for slot in world.scheduler.slots) == 1
+    assert world.visit("outsider") < 0.2
+
+
+def test_the_members_of_a_full_group_take_turns():
+    world = World(10)
+    for tenant in "abcdef":
+        world.route(tenant, caps=(("login", 2),))
+        world.saturate(tenant, 4, 0.005)
+    world.run(10)
+    assert world.most_sockets == 2
+    assert min(world.held.values()) > 0.7 * max(world.held.values())
+    assert len(world.held) == 6
+
+
+def test_a_later_route_moves_its_groups_cap():
+    world = World(10)
+    for cap in (2, 5, 1):
+        world.routes.clear()
+        world.route("a", caps=(("pool", cap),))
+        tickets = [world.ask("a", 0.1) for _ in range(10)]
+        world.run(0.05)
+        assert world.scheduler.sockets == cap
+        world.run(2)
+        assert all(ticket.outcome is Outcome.GRANTED for ticket in tickets)
+
+
+def test_a_lowered_allowance_closes_sockets_only_once_they_are_free():
+    world = World(5, allowance=0)
+    tickets = [world.ask("a") for _ in range(3)]
+    world.run(0.1)
+    assert (world.scheduler.sockets, world.scheduler.wanted) == (0, 3)
+    world.scheduler.allow(3, world.now)
+    world.run(0.1)
+    world.release(tickets[0])
+    world.scheduler.allow(1, world.now)
+    world.run(0.1)
+    assert (world.scheduler.sockets, world.scheduler.wanted) == (2, 2)
+    world.release(tickets[1])
+    world.run(0.1)
+    assert world.scheduler.sockets == 1
+
+
+def test_a_socket_that_was_opening_when_the_allowance_fell_serves_its_waiter():
+    world = World(5)
+    ticket = world.ask("a", 0.001)
+    world.scheduler.allow(0, world.now)
+    world.run(0.1)
+    assert (ticket.outcome, world.scheduler.sockets) == (Outcome.GRANTED, 0)

@@ -20,6 +20,9 @@ ROUTES = [
     Route("d", "shared", "s1"),
     Route("e", "shared", "s1"),
     Route("f", "monitored", "s2", overhead=1),
+    Route("g", "g1", "s1", caps=(("database g", 2), ("login 1", 2))),
+    Route("g", "g2", "s1", caps=(("database g", 2), ("pool g2", 1))),
+    Route("h", "h1", "s2", caps=(("login 1", 2),)),
     Route("/central", "central", "s1", central=True),
 ]
 LANES = [None, None, BACKGROUND, "reports"]
@@ -55,7 +58,7 @@ class Promises(RuleBasedStateMachine):
     @initialize(limits=limit_sets)
     def start(self, limits):
         self.scheduler = Scheduler(limits, Random(0))
-        self.now = 0.0
+        self.now, self.allowance = 0.0, inf
         self.largest_budget = limits.budget  # that many more may wait for a connect
         self.waiting, self.leases, self.jobs = [], [], []
         self.sockets = {}  # what the servers see: slot -> route
@@ -91,6 +94,9 @@ class Promises(RuleBasedStateMachine):
 
     def check_room_for(self, new):
         limits = self.scheduler.limits
+        assert self.seen(lambda route: True) <= self.allowance
+        for cap in new.caps:
+            assert self.seen(lambda route, cap=cap: cap in route.caps) <= cap[1]
         if new.central:
             assert self.seen(lambda route: route.central) <= limits.central
         else:
@@ -172,6 +178,12 @@ class Promises(RuleBasedStateMachine):
         self.scheduler.resize(replace(limits, max_waiting=self.scheduler.limits.max_waiting), self.now)
         self.collect()
 
+    @rule(sockets=st.sampled_from([0, 1, 2, 3, inf, inf]))
+    def allow(self, sockets):
+        self.allowance = sockets
+        self.scheduler.allow(sockets, self.now)
+        self.collect()
+
     @rule(route=st.sampled_from(ROUTES))
     def expel(self, route):
         self.scheduler.expel(route.tenant, self.now)
@@ -206,6 +218,8 @@ class Promises(RuleBasedStateMachine):
     def caps_and_the_queues_bound_hold(self):
         limits = self.scheduler.limits
         assert len(self.waiting) == self.scheduler.queue.size <= limits.max_waiting + self.largest_budget
+        assert self.scheduler.sockets == self.seen(lambda route: True)
+        assert self.scheduler.wanted or not self.waiting
         if not self.caps_changed:
             by_tenant = Counter(ticket.route.tenant for ticket in self.leases if not ticket.route.central)
             assert max(by_tenant.values(), default=0) <= limits.tenant_caps[0]
@@ -219,6 +233,7 @@ class Promises(RuleBasedStateMachine):
             self.pass_time(0.6)
         self.end_all_jobs()
         limits = self.scheduler.limits
+        assert self.scheduler.sockets <= self.allowance or not self.scheduler.idle
         for ticket in self.waiting:
             route, lane = ticket.route, ticket.lane.name
 
@@ -238,10 +253,13 @@ class Promises(RuleBasedStateMachine):
                     lambda other, route=route: other.server == route.server and not other.central,
                     limits.per_server - (route.server == "s1"),
                 )
+            full |= lacks_room(lambda other: True, self.allowance)
+            full |= any(lacks_room(lambda other, cap=cap: cap in other.caps, cap[1]) for cap in route.caps)
             # An endpoint that needs two sockets keeps its turn until both are free.
             behind_a_larger = any(other.route.overhead for other in self.waiting if other is not ticket)
             at_tenant_cap = (
-                claims(lambda other, route=route: other.route is route) >= self.scheduler.queue.tenant_cap
+                claims(lambda other, route=route: other.route.tenant == route.tenant)
+                >= self.scheduler.queue.tenant_cap
             )
             at_lane_cap = claims(lambda other, lane=lane: other.lane.name == lane) >= limits.lanes.get(
                 lane, inf
@@ -252,7 +270,7 @@ class Promises(RuleBasedStateMachine):
         if not hasattr(self, "scheduler"):
             return
         self.scheduler.resize(replace(self.scheduler.limits, per_server=inf), self.now)
-        self.collect()
+        self.allow(inf)
         for _ in range(300):
             if not self.waiting and not self.leases:
                 break

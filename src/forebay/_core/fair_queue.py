@@ -214,7 +214,7 @@ class FairQueue:
             if flow.tag < endpoint.clock:
                 flow.tag = endpoint.clock
             self._charge(flow, 0.0)
-        if endpoint not in endpoint.server.growing:
+        if endpoint.line is None or endpoint not in endpoint.line.growing:
             self._on_demand(endpoint)
 
     def _charge(self, flow: Flow, seconds: float) -> None:

@@ -71,6 +71,7 @@ class Limits:
     min_idle: int = 0
     idle_timeout: float = inf
     max_lifetime: float = inf
+    allowance: float = inf  # a further cap on all sockets, at the start; `Scheduler.allow` moves it
 
 
 @dataclass(eq=False, slots=True)
@@ -84,6 +85,9 @@ class Route:
     vouched: bool = True  # false while only an untrusted name says that the endpoint exists
     overhead: int = 0  # sockets that the endpoint costs beyond its slots, while it has any
     leaves_caches: bool = False  # a socket serves this tenant faster once it has done so before
+    caps: tuple[
+        tuple[Hashable, int], ...
+    ] = ()  # the groups that the endpoint is in, each with its most sockets
 
 
 @dataclass(eq=False, slots=True)
@@ -106,13 +110,23 @@ class Tenant:
     flows: list[Flow] = field(default_factory=list)
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Room:
-    """A limit on sockets: the budget, or one server's part of it."""
+    """A limit on sockets: the allowance, the budget, one server's part of it, or a group's cap."""
 
     limit: float
     sockets: int = 0  # what the server may see now
     planned: int = 0  # what it will see once evictions have closed and planned slots have opened
+
+
+@dataclass(eq=False, slots=True)
+class Line:
+    """Endpoints that want a socket at one server. A full group's stand apart, and so hold up nobody else."""
+
+    server: Server
+    group: Room | None = None
+    homeless: Ranking[Endpoint] = field(default_factory=Ranking)  # want a first socket; by turn
+    growing: OrderedDict[Endpoint, float] = field(default_factory=OrderedDict)  # want another; by turn
 
 
 @dataclass(eq=False, slots=True)
@@ -135,8 +149,6 @@ class Server:
     room: Room
     rooms: tuple[Room, ...]  # every limit that a socket here counts against
     connecting: list[Slot] = field(default_factory=list)  # planned, opening and vetting slots
-    homeless: Ranking[Endpoint] = field(default_factory=Ranking)  # want a first socket; by turn
-    growing: OrderedDict[Endpoint, float] = field(default_factory=OrderedDict)  # want another; by turn
     connect_time: float = 0.0  # recent mean
     unloaded_connect_time: float = inf
     trades_at: float = -inf  # when a busy endpoint may next take another busy one's socket
@@ -163,6 +175,9 @@ class Endpoint:
     route: Route  # any route that leads here
     server: Server
     history: History
+    rooms: tuple[Room, ...]  # its groups', then its server's
+    groups: tuple[Room, ...] = ()  # narrowest first
+    line: Line | None = None  # where it stands for a socket
     shared: bool = False  # more than one tenant has used it
     flows: int = 0
     slots: list[Slot] = field(default_factory=list)

@@ -12,10 +12,12 @@ _HISTORIES_KEPT = 8192
 class Registry:
     def __init__(self, limits: Limits) -> None:
         self.budget = Room(0)  # the tenants' part
+        self.allowance = Room(limits.allowance)
         self.tenants: dict[str, Tenant] = {}
         self.endpoints: dict[tuple[Hashable, bool], Endpoint] = {}
         self.histories: OrderedDict[Hashable, History] = OrderedDict()
         self.servers: WeakValueDictionary[tuple[Hashable, bool], Server] = WeakValueDictionary()
+        self._groups: WeakValueDictionary[Hashable, Room] = WeakValueDictionary()
         self._centrals = 0
         self.apply(limits)
 
@@ -66,8 +68,24 @@ class Registry:
             history = self.histories.pop(route.endpoint, None)
             if history is None or history.server is not server:
                 history = History(server, now)
-            endpoint = self.endpoints[route.endpoint, route.central] = Endpoint(route, server, history)
+            endpoint = Endpoint(route, server, history, server.rooms)
+            self.endpoints[route.endpoint, route.central] = endpoint
+            if route.caps:
+                self.regroup(endpoint, route)
         return endpoint
+
+    def regroup(self, endpoint: Endpoint, route: Route) -> None:
+        """Put the endpoint, with the sockets that it has, under this route's caps."""
+        groups = []
+        for key, cap in sorted(route.caps, key=lambda pair: pair[1]):
+            groups.append(self._groups.setdefault(key, Room(cap)))
+            groups[-1].limit = cap
+        for rooms, sign in ((endpoint.groups, -1), (groups, 1)):
+            for room in rooms:
+                room.planned += sign * (endpoint.planned and endpoint.planned + route.overhead)
+                room.sockets += sign * (endpoint.sockets and endpoint.sockets + route.overhead)
+        endpoint.route, endpoint.groups = route, tuple(groups)
+        endpoint.rooms = (*groups, *endpoint.server.rooms)
 
     def drop_endpoint(self, endpoint: Endpoint) -> None:
         route, history = endpoint.route, endpoint.history
@@ -85,7 +103,7 @@ class Registry:
         server = self.servers.get((route.server, route.central))
         if server is None:
             room = Room(0)
-            rooms = (room,) if route.central else (room, self.budget)
+            rooms = (room, self.allowance) if route.central else (room, self.budget, self.allowance)
             server = Server(route.server, route.central, room, rooms)
             room.limit = self.limit_of(server)
             self.servers[route.server, route.central] = server

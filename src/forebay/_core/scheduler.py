@@ -54,6 +54,23 @@ class Scheduler(Transitions):
     def wake_at(self) -> float:
         return self.supply.wake_at
 
+    @property
+    def sockets(self) -> int:
+        """What the servers may see now."""
+        return self.registry.allowance.sockets
+
+    @property
+    def wanted(self) -> int:
+        """The sockets that leases and admitted tickets could use now."""
+        wanted = sum(lane.permits for lane in self.lanes.values())
+        if wanted < self.limits.budget:
+            wanted = sum(
+                min([busy + end.route.overhead, *(cap for _, cap in end.route.caps)])
+                for end in self.registry.endpoints.values()
+                if (busy := end.demand + end.open - len(end.idle))
+            )
+        return min(wanted, self.limits.budget)
+
     # Borrowers
 
     def take(self, route: Route, lane_name: str | None, holder: object, now: float) -> Slot | None:
@@ -167,7 +184,7 @@ class Scheduler(Transitions):
             outages.record(endpoint, failure, cause, now, self._jitter)
             self._give_up(endpoint, now, waited=0.0)
             if server.outage is not None:
-                for other in list(server.homeless.members):
+                for other in self.supply.homeless_at(server):
                     self._give_up(other, now, waited=0.0)
             elif failure is Failure.SERVER_FULL and server.room.planned:
                 # Live on what the server has granted: until then a new socket replaces one of ours.
@@ -187,8 +204,7 @@ class Scheduler(Transitions):
         elif exists:
             endpoint.history.exists = True
             if endpoint.demand and not endpoint.open:
-                endpoint.server.homeless.put(endpoint, endpoint.backlog_since)  # it keeps its turn
-                self.supply.servers.setdefault(endpoint.server)
+                self.supply.stand(endpoint, endpoint.backlog_since)  # it keeps its turn
         else:
             self._does_not_exist(endpoint, None, now)
         self._offer(slot, now, contested=False)
@@ -240,7 +256,13 @@ class Scheduler(Transitions):
             lane.cap = cap
             self.queue.open_lane(lane, now)
         self._update_tenant_cap(now)
-        self._overdrawn = True
+        self._limits_changed()
+        self._settle(now)
+
+    def allow(self, sockets: float, now: float) -> None:
+        """Move the allowance. Sockets above it close when they are free."""
+        self.registry.allowance.limit = sockets
+        self._limits_changed()
         self._settle(now)
 
     def retire(self, chosen: Callable[[Slot], bool], reason: Reason, now: float) -> list[Slot]:
@@ -279,6 +301,7 @@ class Scheduler(Transitions):
         """A scheduler with the same slots and tickets, whose counts are derived from them afresh."""
         fresh = Scheduler(self.limits, self._jitter)
         fresh._closed, fresh.jobs = self._closed, self.jobs
+        fresh.registry.allowance.limit = self.registry.allowance.limit
         for slot in self.slots:
             if slot.state not in (PLANNED, GONE):
                 fresh._adopt(slot, now)

@@ -11,7 +11,7 @@ from math import inf
 from forebay._core import outages
 from forebay._core.eviction import expected_gap, least_valuable
 from forebay._core.fair_queue import BACKGROUND_DELAY
-from forebay._core.model import Endpoint, Room, Server, Slot, State
+from forebay._core.model import Endpoint, Line, Room, Server, Slot, State
 from forebay._core.ranking import Ranking
 
 _FEWEST_CONNECTS, _MOST_CONNECTS = 2, 16
@@ -41,10 +41,20 @@ def note_connect(server: Server, seconds: float) -> None:
 def lacking(endpoint: Endpoint) -> Room | None:
     """The narrowest limit that leaves no room for one more socket at `endpoint`."""
     cost = 1 if endpoint.planned else 1 + endpoint.route.overhead
-    for room in endpoint.server.rooms:
+    for room in endpoint.rooms:
         if room.planned + cost > room.limit:
             return room
     return None
+
+
+def _full_group(endpoint: Endpoint) -> Room | None:
+    room = lacking(endpoint) if endpoint.groups else None
+    return room if room in endpoint.groups else None
+
+
+def _has_strayed(endpoint: Endpoint, line: Line) -> bool:
+    """Whether a group other than its line's has filled since it joined."""
+    return _full_group(endpoint) not in (None, line.group)
 
 
 def at_cap(endpoint: Endpoint, tenant_cap: float) -> bool:
@@ -52,41 +62,51 @@ def at_cap(endpoint: Endpoint, tenant_cap: float) -> bool:
 
 
 class Supply:
-    def __init__(self, budget: Room, idle: dict[Slot, None]) -> None:
-        self.servers: dict[Server, None] = {}  # those with endpoints in line; longest unserved first
+    def __init__(self, budget: Room, allowance: Room, idle: dict[Slot, None]) -> None:
+        self.lines: dict[tuple[Server, Room | None], Line] = {}  # none is empty; longest unserved first
         self.deferred: Ranking[Endpoint] = Ranking()  # to be looked at again at a given time
-        self.central: Server | None = None  # it has room of its own
         self.wake_at = inf
         self._budget = budget
+        self._allowance = allowance
         self._idle = idle
+        self._has_central = False  # it has room of its own
 
     def review(self, endpoint: Endpoint, tenant_cap: float, now: float) -> None:
         """Put the endpoint in line for a socket, or take it out."""
-        server = endpoint.server
-        if server.central:
-            self.central = server
+        line = endpoint.line
         if not endpoint.demand or not self._wants(endpoint, tenant_cap, now):
             self.withdraw(endpoint)
         elif endpoint.open:
-            if endpoint not in server.growing:
-                server.homeless.discard(endpoint)
-                server.growing[endpoint] = now
-                self.servers.setdefault(server)
-        elif endpoint not in server.homeless.members:
-            server.growing.pop(endpoint, None)
+            if line is None or endpoint not in line.growing:
+                self.stand(endpoint, now)
+        elif line is None or endpoint not in line.homeless.members:
             # Turns are equal in time held: one that overran its last waits the longer for its next.
-            rivals = (len(server.homeless.members) + 1) / max(1, server.room.planned)
+            line = self.lines.get((endpoint.server, _full_group(endpoint)))
+            rivals = (len(line.homeless.members) + 1 if line else 1) / max(1, endpoint.server.room.planned)
             delay = min(_STALLED_AFTER, endpoint.history.overstay * rivals)
-            server.homeless.put(endpoint, now + delay + _background_delay(endpoint))
-            self.servers.setdefault(server)
+            self.stand(endpoint, now + delay + _background_delay(endpoint))
+
+    def stand(self, endpoint: Endpoint, turn: float) -> None:
+        self.withdraw(endpoint)
+        key = server, _ = endpoint.server, _full_group(endpoint)
+        line = endpoint.line = self.lines.get(key) or self.lines.setdefault(key, Line(*key))
+        self._has_central |= server.central
+        if endpoint.open:
+            line.growing[endpoint] = turn
+        else:
+            line.homeless.put(endpoint, turn)
 
     def withdraw(self, endpoint: Endpoint) -> None:
-        server = endpoint.server
-        if server in self.servers:
-            server.homeless.discard(endpoint)
-            server.growing.pop(endpoint, None)
-            if not server.growing and not server.homeless.members:
-                del self.servers[server]
+        line, endpoint.line = endpoint.line, None
+        if line is not None:
+            line.homeless.discard(endpoint)
+            line.growing.pop(endpoint, None)
+            if not line.growing and not line.homeless.members:
+                del self.lines[line.server, line.group]
+
+    def homeless_at(self, server: Server) -> list[Endpoint]:
+        lines = (line for line in self.lines.values() if line.server is server)
+        return [endpoint for line in lines for endpoint in line.homeless.members]
 
     def defer(self, endpoint: Endpoint, until: float) -> None:
         entry = self.deferred.members.get(endpoint)
@@ -100,20 +120,27 @@ class Supply:
 
     def next_turn(self, now: float) -> tuple[Endpoint, Slot | None] | None:
         """An endpoint that can connect now, and the idle slot that must make room for it, if any."""
-        servers: Iterable[Server] = self.servers
-        if not self._idle and self._budget.planned >= self._budget.limit:
-            if self.central is None or self.central not in self.servers:
+        lines: Iterable[Line] = self.lines.values()
+        if not self._idle:
+            if self._allowance.planned >= self._allowance.limit:
                 return None
-            servers = [self.central]
-        for server in servers:
-            if not self.has_place(server, now):
+            if self._budget.planned >= self._budget.limit:
+                if not self._has_central:
+                    return None
+                lines = [line for line in lines if line.server.central]
+        for line in lines:
+            server = line.server
+            if not self.has_place(server, now, line):
                 continue
-            for endpoint, may_trade in self._in_line(server, now):
+            for endpoint, may_trade in self._in_line(line, now):
                 room = lacking(endpoint)
                 if room is None:
                     return endpoint, None
+                if _has_strayed(endpoint, line):
+                    self._move_strays(line)
+                    return self.next_turn(now)
                 if not self._idle:
-                    break
+                    continue
                 if victim := self.victim(room, now, unused_only=not may_trade):
                     if endpoint.open and not _is_unused(victim, now):
                         server.trades_at = now + _turn_length(server)
@@ -135,34 +162,46 @@ class Supply:
     def claimant(self, slot: Slot, now: float) -> Endpoint | None:
         """The endpoint for which a released slot should close, though it has waiters of its own."""
         owner = slot.endpoint
-        home = owner.server
-        other_servers = len(self.servers) - (home in self.servers)
-        if not (other_servers or home.homeless.members or len(home.growing) - (owner in home.growing)):
+        own = owner.line
+        if len(self.lines) == (own is not None) and not (
+            own and (own.homeless.members or len(own.growing) > 1)
+        ):
             return None
-        if any(idle.endpoint.server is home for idle in self._idle):
-            return None  # those go first
-        for server in islice(self.servers, _CANDIDATES):
-            if server is not home and (
-                server.central or home.central or server.room.planned >= server.room.limit
-            ):
+        spare = any(idle.endpoint.server is owner.server for idle in self._idle)
+        for line in islice(self.lines.values(), _CANDIDATES):
+            if any(_within(line.group, self._idle)) if line.group else spare:
+                continue  # those go first
+            claimant = self._homeless_claimant(line, slot, now) or _poorer_claimant(line, slot, now)
+            if claimant is None:
                 continue
-            claimant = self._homeless_claimant(server, slot, now) or _poorer_claimant(server, slot, now)
-            if claimant and lacking(claimant) and self.has_place(server, now):
+            if _has_strayed(claimant, line):
+                self._move_strays(line)
+                return self.claimant(slot, now)
+            if lacking(claimant) in owner.rooms and self.has_place(line.server, now, line):
                 if not claimant.open and owner.open == 1:
-                    turn_ended = max(_turn_ends_at(slot, claimant), server.homeless.first()[0])
+                    turn_ended = max(_turn_ends_at(slot, claimant), line.homeless.first()[0])
                     owner.history.overstay = max(0.0, now - max(turn_ended, slot.since))
                 return claimant
         return None
 
     def took_turn(self, endpoint: Endpoint) -> None:
+        line = endpoint.line
         self.withdraw(endpoint)
         endpoint.history.overstay = 0.0
-        if endpoint.server in self.servers:
-            self.servers[endpoint.server] = self.servers.pop(endpoint.server)
+        if line is not None and (key := (line.server, line.group)) in self.lines:
+            self.lines[key] = self.lines.pop(key)
+
+    def _move_strays(self, line: Line) -> None:
+        turns = {endpoint: entry[0] for endpoint, entry in line.homeless.members.items()} | line.growing
+        for endpoint, turn in turns.items():
+            if _has_strayed(endpoint, line):
+                self.stand(endpoint, turn)
 
     def _wants(self, endpoint: Endpoint, tenant_cap: float, now: float) -> bool:
         if len(endpoint.slots) > endpoint.open + endpoint.coming and at_cap(endpoint, tenant_cap):
             return False  # until the one that is closing has gone
+        if endpoint.groups and len(endpoint.slots) >= min(group.limit for group in endpoint.groups):
+            return False  # it fills a group by itself
         vetting = sum(
             slot.vets is not None and slot.endpoint is endpoint for slot in endpoint.server.connecting
         )
@@ -189,7 +228,7 @@ class Supply:
             return False
         return lacking(endpoint) is None
 
-    def has_place(self, server: Server, now: float) -> bool:
+    def has_place(self, server: Server, now: float, line: Line | None = None) -> bool:
         places = _FEWEST_CONNECTS
         if server.outage is not None:
             if now < server.outage.retry_at:
@@ -200,15 +239,15 @@ class Supply:
             # Connects that have become slower than the fastest are waiting for a CPU, not for the network.
             fastest = server.unloaded_connect_time
             to_hide_latency = fastest / _CONNECT_WORK * min(1.0, fastest / (server.connect_time or 1.0))
-            if len(server.homeless.members) * fastest > places * _LINE_CLEARS_IN:
+            if line is not None and len(line.homeless.members) * fastest > places * _LINE_CLEARS_IN:
                 # Each lasting backlog on open sockets is a sign that connects have the CPU.
-                lasting = sum(now - each.backlog_since > fastest for each in server.growing)
+                lasting = sum(now - each.backlog_since > fastest for each in line.growing)
                 places += max(0, _EXTRA_CONNECTS - lasting)
             places = min(_MOST_CONNECTS, max(places, round(to_hide_latency)))
         if len(server.connecting) < places:
             return True
         # Stuck connects give up their place, but may never fill the budget.
-        if len(server.connecting) >= max(places + 1, self._budget.limit // 4):
+        if len(server.connecting) >= max(places + 1, min(self._budget.limit, self._allowance.limit) // 4):
             return False
         patience = overdue_after(server)
         running = [slot.since + patience for slot in server.connecting if now < slot.since + patience]
@@ -217,11 +256,12 @@ class Supply:
         self.wake_by(min(running))
         return False
 
-    def _in_line(self, server: Server, now: float) -> Iterator[tuple[Endpoint, bool]]:
+    def _in_line(self, line: Line, now: float) -> Iterator[tuple[Endpoint, bool]]:
         """Whose turn it may be, each with whether it may take a socket that is merely between two uses."""
-        turn, first = server.homeless.first() if server.homeless.members else (inf, None)
+        server = line.server
+        turn, first = line.homeless.first() if line.homeless.members else (inf, None)
         ripe = []
-        for endpoint, joined_at in server.growing.items():
+        for endpoint, joined_at in line.growing.items():
             if joined_at > turn:
                 break
             # Another socket is worth an eviction once waiting has cost as much as a connect would.
@@ -238,12 +278,12 @@ class Supply:
         if first is not None:
             yield first, True
 
-    def _homeless_claimant(self, server: Server, slot: Slot, now: float) -> Endpoint | None:
-        if not server.homeless.members:
+    def _homeless_claimant(self, line: Line, slot: Slot, now: float) -> Endpoint | None:
+        if not line.homeless.members:
             return None
-        turn, endpoint = server.homeless.first()
+        turn, endpoint = line.homeless.first()
         owner = slot.endpoint
-        if now < turn + server.connect_time:
+        if now < turn + line.server.connect_time:
             return None
         turn_is_over = now >= _turn_ends_at(slot, endpoint)
         if turn_is_over or owner.open > len(owner.turns.members) or _background_delay(owner):
@@ -257,11 +297,12 @@ def _is_unused(idle: Slot, now: float) -> bool:
     return idle.endpoint.open == 1 and expected_gap(idle, now) >= 2 * _UNUSED_AFTER
 
 
-def _poorer_claimant(server: Server, slot: Slot, now: float) -> Endpoint | None:
+def _poorer_claimant(line: Line, slot: Slot, now: float) -> Endpoint | None:
     """Look at one growing endpoint a release, in rotation, so that shares even out at constant cost."""
-    if not server.growing:
+    server, growing = line.server, line.growing
+    if not growing:
         return None
-    endpoint, owner = next(iter(server.growing)), slot.endpoint
+    endpoint, owner = next(iter(growing)), slot.endpoint
     if endpoint is not owner and now - endpoint.backlog_since >= _turn_length(server):
         if now - endpoint.granted_at >= _STALLED_AFTER and not endpoint.coming:
             return endpoint
@@ -272,9 +313,9 @@ def _poorer_claimant(server: Server, slot: Slot, now: float) -> Endpoint | None:
             theirs = (endpoint.open + endpoint.coming + 1) * len(owner.turns.members)
             if theirs <= (owner.open - 1) * len(endpoint.turns.members):
                 return endpoint
-    if len(server.growing) > 1:
-        server.growing.move_to_end(endpoint)
-        server.growing[endpoint] = now
+    if len(growing) > 1:
+        growing.move_to_end(endpoint)
+        growing[endpoint] = now
     return None
 
 
@@ -295,4 +336,4 @@ def _background_delay(endpoint: Endpoint) -> float:
 
 
 def _within(room: Room, slots: Iterable[Slot]) -> Iterator[Slot]:
-    return (slot for slot in slots if room in slot.endpoint.server.rooms)
+    return (slot for slot in slots if room in slot.endpoint.rooms)

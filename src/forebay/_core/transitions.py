@@ -45,6 +45,10 @@ def is_planned(slot: Slot) -> bool:
     return slot.state is not CLOSING or slot.reason not in _MAKES_ROOM
 
 
+def _is_overdrawn(endpoint: Endpoint) -> bool:
+    return any(room.planned > room.limit for room in endpoint.rooms)
+
+
 class Transitions:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
@@ -56,7 +60,7 @@ class Transitions:
         self._changed: dict[Endpoint, None] = {}  # whose demand or slots changed during this call
         self.queue = FairQueue(self._changed.setdefault)
         self.woken = self.queue.woken
-        self.supply = Supply(self.registry.budget, self.idle)
+        self.supply = Supply(self.registry.budget, self.registry.allowance, self.idle)
         self._planned: list[Slot] = []
         self._overdrawn = False  # some limit is below what is planned, so released slots may have to close
 
@@ -65,7 +69,7 @@ class Transitions:
         endpoint = slot.endpoint
         if slot.reason or slot.expires_at <= now:
             self._close(slot, slot.reason or Reason.LIFETIME)
-        elif self._overdrawn and any(room.planned > room.limit for room in endpoint.server.rooms):
+        elif self._overdrawn and (contested or not endpoint.demand) and _is_overdrawn(endpoint):
             self._close(slot, Reason.YIELDED)
         elif not endpoint.demand:
             slot.state, slot.holder = IDLE, None
@@ -116,7 +120,7 @@ class Transitions:
         self._count(endpoint, planned=1)
         self._start_connecting(slot, endpoint)
         self._planned.append(slot)
-        if any(room.planned > room.limit for room in server.rooms):
+        if _is_overdrawn(endpoint):
             self._overdrawn = True
 
     def _unplan(self, slot: Slot) -> None:
@@ -184,7 +188,7 @@ class Transitions:
                 self._open_planned(now)
             if changed:
                 continue
-            turn = supply.next_turn(now) if supply.servers else None
+            turn = supply.next_turn(now) if supply.lines else None
             if turn is None:
                 return
             self._give_turn(*turn, now)
@@ -199,10 +203,16 @@ class Transitions:
                 self._unidle(slot)
                 self._grant(slot, flow, now)
 
+    def _limits_changed(self) -> None:
+        self._overdrawn = True
+        for slot in self._planned[::-1]:
+            if _is_overdrawn(slot.endpoint):
+                self._unplan(slot)
+
     def _repay(self, now: float) -> None:
         for slot in [slot for slot in self._planned if not slot.endpoint.demand]:
             self._unplan(slot)
-        rooms = {room: None for slot in self.slots for room in slot.endpoint.server.rooms}
+        rooms = {room: None for slot in self.slots for room in slot.endpoint.rooms}
         for room in rooms:
             while room.planned > room.limit and (victim := self.supply.victim(room, now)):
                 self._close(victim, Reason.EVICTED)
@@ -212,7 +222,7 @@ class Transitions:
         for slot in list(self._planned):
             endpoint = slot.endpoint
             cost = 1 if endpoint.sockets else 1 + endpoint.route.overhead
-            if all(room.sockets + cost <= room.limit for room in endpoint.server.rooms):
+            if all(room.sockets + cost <= room.limit for room in endpoint.rooms):
                 self._planned.remove(slot)
                 slot.job_due, slot.state, slot.since = True, OPENING, now
                 self.jobs.append(slot)
@@ -227,6 +237,10 @@ class Transitions:
             flow = self.registry.add_flow(route, lane, now)
             flow.tag = self.queue.tag_of(route, flow.endpoint)
             self._update_tenant_cap(now)
+            if route.caps != flow.endpoint.route.caps:
+                self.registry.regroup(flow.endpoint, route)
+                self._changed.update((slot.endpoint, None) for slot in self.slots)
+                self._limits_changed()
         return flow
 
     def _unbind(self, flow: Flow | None, now: float) -> None:
@@ -266,6 +280,6 @@ class Transitions:
         was_planned, had_sockets = endpoint.planned > 0, endpoint.sockets > 0
         endpoint.planned += planned
         endpoint.sockets += sockets
-        for room in endpoint.server.rooms:
+        for room in endpoint.rooms:
             room.planned += planned + overhead * ((endpoint.planned > 0) - was_planned)
             room.sockets += sockets + overhead * ((endpoint.sockets > 0) - had_sockets)
