@@ -1,5 +1,8 @@
 """The `forebay` command. Each command imports what it needs, so that `--help` stays fast."""
 
+from importlib import import_module
+from importlib.util import find_spec
+
 import click
 
 
@@ -43,3 +46,8 @@ def demo(context: click.Context, url: str | None, seconds: float, tenants: int) 
     from forebay._cli.demo import run
 
     run(url, seconds, tenants)
+
+
+for _name in ("plan", "tune", "doctor", "top", "proxy"):
+    if find_spec(f"forebay._cli.{_name}"):
+        main.add_command(getattr(import_module(f"forebay._cli.{_name}"), _name))
