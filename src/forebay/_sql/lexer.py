@@ -6,6 +6,7 @@ so time is linear.
 """
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -46,11 +47,15 @@ class Lexer:
             re.DOTALL | re.VERBOSE,
         )
 
+    def scan(self, text: str) -> Iterator[re.Match[str]]:
+        """Each token with its place. `lastgroup` is its kind, or None at the end of the text."""
+        return self._pattern.finditer(text)
+
     def statements(self, text: str) -> list[Tokens]:
         """Split a text that holds one character for each byte."""
         tokens: Tokens = []
         statements = [tokens]
-        for match in self._pattern.finditer(text):
+        for match in self.scan(text):
             kind = match.lastgroup
             if kind == "plain":
                 tokens.append(match[kind].lower())
