@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import tempfile
+from abc import ABC, abstractmethod
 from pathlib import Path
 from urllib.parse import quote
 
@@ -44,7 +45,7 @@ def format_url(scheme, user, password, ports, database):
     return f"{scheme}://{login}@{hosts}/{quote(database, safe='{}')}"
 
 
-class Server:
+class Server(ABC):
     """A context manager. `stop()` keeps the data for another `start()`; `close()` removes it."""
 
     host = HOST
@@ -107,17 +108,18 @@ class Server:
     def log_text(self):
         return (self.directory / "server.log").read_text(errors="replace")
 
-    def _prepare(self):
+    def _prepare(self):  # noqa: B027
         """Write what the first start needs."""
 
+    @abstractmethod
     def _command(self):
-        raise NotImplementedError
+        """The program and its arguments."""
 
     def _is_ready(self):
         with socket.socket() as probe:
             return probe.connect_ex((HOST, self.port)) == 0
 
-    def _provision(self):
+    def _provision(self):  # noqa: B027
         """Create logins, after the first start."""
 
     def _has_started(self):

@@ -6,6 +6,7 @@ goes to the real one. Cursors are built on the handle, so they too stop working 
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -62,12 +63,12 @@ class Handle:
     def _is_open(self) -> bool:
         return self._link is not None and self._link.is_open
 
+    @abstractmethod
     def _call(self, method: Callable[..., Any], sql: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Time one driver call, and see its errors. `sql` is the statement that it sends, or `READ`."""
-        raise NotImplementedError
 
-    def _end_transaction(self, method: Callable[[], Any]) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def _end_transaction(self, method: Callable[[], Any]) -> Any: ...
 
     def begin(self) -> Any:
         return self._call(self._live().raw.begin, None)
