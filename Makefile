@@ -25,7 +25,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.dev
-	$(BIN)/python -m bench $(ARGS)
+	$(BIN)/python -m bench --chart docs/headline.svg $(ARGS)
 
 soak: .venv/.dev
 	$(BIN)/python -m tests.soak $(ARGS)

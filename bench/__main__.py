@@ -21,6 +21,7 @@ from bench import (
     sqlalchemy_engine,
     throughput,
 )
+from bench.chart import draw
 from bench.lab import Lab
 from bench.report import Line, note, table
 
@@ -52,7 +53,12 @@ POSITIVE = click.FloatRange(0, min_open=True)
     type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
     help="Keep PostgreSQL's data in this directory, for the next run to reuse.",
 )
-def main(names, only, rate, seconds, keep):
+@click.option(
+    "--chart",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Draw the headline workload's result in this SVG file.",
+)
+def main(names, only, rate, seconds, keep, chart):
     """Run the named benchmarks, or all, and print a Markdown table.
 
     The exit status is 1 if one of them broke. A missed target is a result, not a failure.
@@ -68,6 +74,8 @@ def main(names, only, rate, seconds, keep):
             start = time.monotonic()
             try:
                 lines += uvloop.run(BENCHMARKS[name](lab))
+                if name == "headline" and chart:
+                    draw(lines[-1].values, chart)
             except Exception as error:
                 traceback.print_exc()
                 lines.append(Line(name, {"broke": type(error).__name__}))

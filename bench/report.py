@@ -5,7 +5,7 @@ import os
 import platform
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
@@ -41,6 +41,7 @@ class Line:
     ratio: float | None = None
     target: Target | str = ""
     met: bool | None = None
+    values: dict[str, float] = field(default_factory=dict)
 
 
 def compare(workload, figures, unit, target, *, against=None, remarks=None):
@@ -52,7 +53,7 @@ def compare(workload, figures, unit, target, *, against=None, remarks=None):
     best = max(peers) if target.higher_is_better else min(peers)
     # A peer that scored nothing shows a fault in the run, not a win.
     ratio = figures["forebay"] / best if best else math.nan
-    return Line(workload, shown, ratio, target, target.is_met(ratio))
+    return Line(workload, shown, ratio, target, target.is_met(ratio), figures)
 
 
 def number(value):
