@@ -13,6 +13,13 @@ from forebay._errors import ConfigError
 _PREFIX = "FOREBAY_"
 # Kubernetes sets these in every pod of a namespace that has a service whose name starts with "forebay".
 _SERVICE_LINK = re.compile(r"FOREBAY_(\w+_)?(SERVICE_HOST|SERVICE_PORT\w*|PORT|PORT_\d+_\w+)")
+FLEET_ARGUMENTS = ("url", "max_connections", "name", "weight", "lease")
+# These are not settings of one pool, and are read where they apply.
+OTHER_VARIABLES = (
+    "FOREBAY_CHANNEL",
+    "FOREBAY_SERVICE",
+    *(f"FOREBAY_FLEET_{name.upper()}" for name in FLEET_ARGUMENTS),
+)
 _BACKGROUND_FACTOR = 10
 LONGEST_SECONDS = 2_000_000  # servers keep timeouts as 32-bit milliseconds
 _LARGEST = 1_000_000
@@ -202,12 +209,17 @@ _FIELDS = {setting.name: setting.metadata for setting in fields(Settings) if set
 
 
 def resolve(
-    arguments: Mapping[str, object], environment: Mapping[str, str], *, tenants: bool, central: bool
+    arguments: Mapping[str, object],
+    environment: Mapping[str, str],
+    *,
+    tenants: bool,
+    central: bool,
+    fleet_budget: int | None = None,
 ) -> Settings:
     refuse_unknown(arguments, _FIELDS, "setting")
     variables = {_PREFIX + name.upper(): name for name in _FIELDS}
     ours = [name for name in environment if name.startswith(_PREFIX) and not _SERVICE_LINK.fullmatch(name)]
-    refuse_unknown(ours, variables, "environment variable")
+    refuse_unknown(ours, [*variables, *OTHER_VARIABLES], "environment variable")
 
     values: dict[str, Any] = {}
     sources: dict[str, str] = {}
@@ -220,6 +232,8 @@ def resolve(
             value, source, label = _from_text(text), variable, variable
         elif name in profile:
             value, source, label = profile[name], f"{values['profile']} profile", name
+        elif name == "max_connections" and fleet_budget is not None:
+            value, source, label = fleet_budget, "fleet", name
         else:
             value, source, label = default(values) if callable(default) else default, "default", name
         try:
