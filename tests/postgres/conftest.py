@@ -20,6 +20,15 @@ SETUP = """
         CREATE TEMP TABLE IF NOT EXISTS owner AS SELECT 'litter' AS name;
         RETURN 1 / divisor;
     END $$;
+    CREATE VIEW littering AS SELECT litter(1);
+    CREATE TABLE numbered (id serial, n integer UNIQUE);
+    CREATE FUNCTION on_write() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+        PERFORM public.litter(1);
+        RETURN NULL;
+    END $$;
+    CREATE TABLE watched (n integer);
+    CREATE CONSTRAINT TRIGGER late AFTER INSERT ON watched INITIALLY DEFERRED
+        FOR EACH ROW EXECUTE FUNCTION on_write();
 """ + "".join(
     f"""
     CREATE SCHEMA t_{tenant};

@@ -66,9 +66,8 @@ async def test_every_statement_is_bound_and_nothing_stays(db, any_mode):
     with pytest.raises(forebay.UnknownTenant):
         await pool.owner("nobody")
     sent = db.server.log_text()[start:].replace("statement: SET client_encoding", "")
-    assert not re.findall(
-        r"SET (?!LOCAL|application_name).*|RESET.*|,false\)|execute (?!<unnamed>).*|WARN.*", sent
-    )
+    restored = 'SESSION AUTHORIZATION DEFAULT|ROLE\\b|ALL\\b|"client_encoding"|"?application_name'
+    assert not re.findall(rf"SET (?!LOCAL|{restored}).*|,false\)|execute (?!<unnamed>).*|WARN.*", sent)
     assert seen_by_another_client(any_mode) == UNTOUCHED
 
 
@@ -166,6 +165,53 @@ async def test_hidden_state_is_cleared_with_its_transaction(db, bouncer):
                 assert (divisor, "division by zero" in str(error)) == (0, True)
             assert seen_by_another_client(bouncer) == UNTOUCHED
     assert pool.stats().connects == 1
+
+
+@pytest.mark.parametrize("sql", ["SELECT * FROM public.littering", "INSERT INTO public.watched VALUES (1)"])
+async def test_state_that_no_text_shows_reaches_no_other_tenant(db, bouncers, any_mode, sql):
+    pool = behind(db, any_mode)
+    look = """SELECT name, coalesce(current_setting('app.left', true), ''),
+        (SELECT count(*) FROM pg_locks WHERE locktype = 'advisory') FROM owner WHERE 1 = """
+
+    async def in_transaction():
+        async with pool.transaction("b") as lease:
+            await lease.rows("SET TRANSACTION ISOLATION LEVEL SERIALIZABLE")
+            return (await lease.rows(look + "1"))[0]
+
+    async def in_pipeline():
+        async with pool.connection("b") as lease, inside(lease, lease.conn.pipeline()):
+            return await lease.call((await lease.call(lease.conn.execute, look + "1")).fetchone)
+
+    ways = [
+        lambda: pool.call(pool.pool.fetchone, look + "1", tenant="b"),
+        lambda: pool.call(pool.pool.fetchone, look + db.placeholder, [1], tenant="b"),
+    ]
+    if any_mode is not bouncers["statement"]:
+        ways += [in_transaction] if db.driver == "asyncpg" else [in_transaction, in_pipeline]
+    for way in ways:
+        await pool.call(pool.pool.execute, sql, tenant="a")
+        assert tuple(await way()) == ("b", "", 0)
+
+
+@pytest.mark.parametrize("schema", ["t_{tenant}", None])
+async def test_lastval_is_never_another_clients(db, bouncer, schema):
+    with psycopg.connect(bouncer.url(DATABASE), autocommit=True) as other:
+        other.execute("INSERT INTO numbered DEFAULT VALUES")
+    pool, tenant = behind(db, bouncer, schema=schema), schema and "b"
+    with pytest.raises(Exception, match="not yet defined"):
+        await pool.call(pool.pool.fetchone, "SELECT lastval()", tenant=tenant)
+    async with pool.transaction(tenant) as lease:
+        own = await lease.value("INSERT INTO public.numbered DEFAULT VALUES RETURNING id")
+        assert await lease.value("SELECT lastval()") == own
+
+
+async def test_clearing_does_not_commit_half_a_pipeline(psycopg_db, bouncer, fresh_id):
+    pool = behind(psycopg_db, bouncer, options={"autocommit": True})
+    async with pool.connection("a") as lease:
+        with pytest.raises(psycopg.errors.UniqueViolation):
+            sql = "INSERT INTO public.numbered (n) VALUES (%s)"
+            await lease.call(lease.conn.cursor().executemany, sql, [[fresh_id]] * 2)
+    assert not psycopg_db.admin(f"SELECT FROM numbered WHERE n = {fresh_id}")
 
 
 async def test_cleaning_keeps_the_clients_startup_settings(db, bouncer):

@@ -128,7 +128,7 @@ class PooledProtocol:
     def _send_binding(self) -> None:
         """Start the implicit transaction that asyncpg's next messages join. It skips the replies."""
         if not (self.unsynced or self._protocol.is_in_transaction()):
-            self._transport.write(_run_without_sync(self._pooler.query))
+            self._transport.write(_run_without_sync(*self._pooler.queries))
 
     @asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:
@@ -148,7 +148,10 @@ class PooledProtocol:
 
 
 @lru_cache(maxsize=2048)
-def _run_without_sync(sql: str) -> bytes:
-    """Parse, Bind and Execute, for the unnamed statement and portal."""
-    messages = (b"P", b"\0" + sql.encode() + bytes(3)), (b"B", bytes(8)), (b"E", bytes(5))
-    return b"".join(kind + (len(body) + 4).to_bytes(4) + body for kind, body in messages)
+def _run_without_sync(*statements: str) -> bytes:
+    """Parse, Bind and Execute for each, with the unnamed statement and portal."""
+    return b"".join(
+        kind + (len(body) + 4).to_bytes(4) + body
+        for sql in statements
+        for kind, body in ((b"P", b"\0" + sql.encode() + bytes(3)), (b"B", bytes(8)), (b"E", bytes(5)))
+    )

@@ -4,6 +4,8 @@ A client cannot ask a pooler for its mode, so these rules hold in all of them. A
 in a session that other clients use before and after it. Therefore:
 
 - every transaction, an autocommit statement's too, starts by setting the binding and timeouts locally;
+- ahead of that, in the same message, it clears what another tenant may have left. No text shows what a
+  trigger, a view or a serial column leaves;
 - a statement that is known to outlive its transaction is refused;
 - one that may do so runs in a transaction block, and the message that ends the block also cleans the
   session. A pooler keeps a session with its client until the whole message has been answered.
@@ -32,6 +34,8 @@ _MAY_CONTROL = re.compile(
     r"\b(begin|start|commit|end|rollback|abort|prepare|vacuum|concurrently|database|tablespace|system)\b",
     re.IGNORECASE,
 )
+# Commits what came before it in the message, without the warning that a bare COMMIT draws.
+_COMMIT_SO_FAR = ("BEGIN", "COMMIT")
 _NO_BLOCKS = "not allowed in statement pooling mode"
 
 
@@ -75,7 +79,7 @@ class Pooler:
     """One link's way through a pooler. It does no I/O."""
 
     def __init__(self, reset: Iterable[str], tracked: Iterable[tuple[str, str]]) -> None:
-        self._cleanup = (*reset, *(_select({name: value}.items(), local=False) for name, value in tracked))
+        self._cleanup = (*reset, *(f"SET {identifier(name)}={literal(value)}" for name, value in tracked))
         self._unclean = False  # the current transaction may have left state
         self.timeouts: tuple[tuple[str, int], ...] = ()
         self.bind(UNBOUND)
@@ -85,6 +89,10 @@ class Pooler:
         #: The binding as statements that take no snapshot, so that an isolation level can still follow,
         #: and as one query without rows, for the extended protocol, where SET LOCAL would draw a warning.
         self.statements, self.query = _prelude(binding, self.timeouts)
+        #: Only tenants with a binding share sessions. Anybody could be given another client's `lastval()`.
+        self.clearing = (*(self._cleanup if self._bound else ["DISCARD SEQUENCES"]), *_COMMIT_SO_FAR)
+        #: All that starts an implicit transaction in the extended protocol.
+        self.queries = (*self.clearing, self.query)
 
     def admit(self, sql: str) -> Shape:
         shape = _cached_shape(sql) if len(sql) <= _LONGEST_CACHED else _shape(sql)
@@ -115,8 +123,8 @@ class Pooler:
         if in_transaction:
             return Plan((), after)
         if self._unclean and not shape.opens:
-            return Plan(("BEGIN", *self.statements), after or self.end("COMMIT"), wraps=True)
-        return Plan(self.statements, after)
+            return Plan((*self.clearing, "BEGIN", *self.statements), after or self.end("COMMIT"), wraps=True)
+        return Plan(self.clearing + self.statements, after)
 
     def end(self, command: str) -> tuple[str, ...]:
         return (command, *self._cleanup) if self._unclean else (command,)
@@ -138,12 +146,8 @@ def _prelude(binding: Binding, timeouts: tuple[tuple[str, int], ...]) -> tuple[t
         path = ",".join(map(identifier, binding.schemas))
         values.append(("search_path", path))
         statements.append(f"SET LOCAL search_path={path}")
-    return tuple(statements), _select(values, local=True)
-
-
-def _select(values: Iterable[tuple[str, str]], *, local: bool) -> str:
-    calls = (f"pg_catalog.set_config({literal(n)},{literal(v)},{str(local).lower()})" for n, v in values)
-    return f"SELECT WHERE ARRAY[{','.join(calls)}]::text[] IS NULL"
+    calls = (f"pg_catalog.set_config({literal(name)},{literal(value)},true)" for name, value in values)
+    return tuple(statements), f"SELECT WHERE ARRAY[{','.join(calls)}]::text[] IS NULL"
 
 
 def _shape(sql: str) -> Shape:

@@ -41,7 +41,7 @@ _SET_ON_PURPOSE = {"global", *_SET_FOR_THE_LOGIN}
 # DISCARD ALL, spelt out: that command cannot share a round trip with others.
 _RESET = (
     "SET SESSION AUTHORIZATION DEFAULT;RESET ROLE;RESET ALL;CLOSE ALL;UNLISTEN *;DEALLOCATE ALL;"
-    "DISCARD TEMP;DISCARD SEQUENCES;SELECT pg_catalog.pg_advisory_unlock_all();"
+    "DISCARD TEMP;DISCARD SEQUENCES;SELECT WHERE pg_catalog.pg_advisory_unlock_all() IS NULL;"
 )
 _READ_ONLY_ERROR = "25006"
 _ATTRIBUTES = "target_session_attrs"

@@ -96,7 +96,7 @@ class PooledHandle:
         pgconn = self.pgconn
         results: list[Any] = []
         if plan.before and not plan.wraps:
-            plan = plan._replace(before=(self._link.pooler.query,))
+            plan = plan._replace(before=self._link.pooler.queries)
         steps = (*self._senders(plan.before), send, *self._senders(plan.after))
 
         def exchange(last: Any, count: int) -> Steps:
@@ -151,12 +151,27 @@ class PooledHandle:
                 "and this statement may leave state that only a transaction lets the pool clear; "
                 "put this pipeline or executemany() in a transaction"
             )
+        if self._is_first_since_sync() and plan.before:
+            self._queue(pooler.clearing)
         if plan.before and not shape.controls:
             self._queue([pooler.query])
         yield from usual
-        self._queue(plan.before if shape.opens else plan.after)
+        self._queue(pooler.statements if plan.before and shape.opens else plan.after)
         if self.pgconn.pipeline_status != pq.PipelineStatus.ABORTED:
             self._pipelined_block = (in_block or shape.opens) and not shape.ends
+
+    def _is_first_since_sync(self) -> bool:
+        """Later statements get the same session, and clearing it would commit those before them."""
+        pipeline = self._pipeline
+        if "_enqueue_sync" in vars(pipeline):
+            return False
+
+        def note_sync() -> None:
+            del pipeline._enqueue_sync
+            pipeline._enqueue_sync()
+
+        pipeline._enqueue_sync = note_sync
+        return True
 
     def _queue(self, statements: Iterable[str]) -> None:
         for send in self._senders(statements):
