@@ -355,3 +355,14 @@ def test_a_socket_that_was_opening_when_the_allowance_fell_serves_its_waiter():
     world.scheduler.allow(0, world.now)
     world.run(0.1)
     assert (ticket.outcome, world.scheduler.sockets) == (Outcome.GRANTED, 0)
+
+
+def test_tenants_cannot_take_the_kept_part_of_an_allowance():
+    world = World(10, central=2)
+    world.route("/central", central=True)
+    world.scheduler.allow(2, world.now, kept=1)
+    tickets = [world.ask(tenant) for tenant in "ab"]
+    world.run(0.1)
+    assert [ticket.outcome for ticket in tickets] == [Outcome.GRANTED, None]
+    assert world.scheduler.wanted == 3
+    assert world.visit("/central") < 0.05

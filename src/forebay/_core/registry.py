@@ -13,6 +13,7 @@ class Registry:
     def __init__(self, limits: Limits) -> None:
         self.budget = Room(0)  # the tenants' part
         self.allowance = Room(limits.allowance)
+        self.kept = 0  # the part of the allowance that only central routes may use
         self.tenants: dict[str, Tenant] = {}
         self.endpoints: dict[tuple[Hashable, bool], Endpoint] = {}
         self.histories: OrderedDict[Hashable, History] = OrderedDict()
@@ -27,9 +28,13 @@ class Registry:
 
     def apply(self, limits: Limits) -> None:
         self._limits = limits
-        self.budget.limit = limits.budget - limits.central
+        self.fit_budget()
         for server in self.servers.values():
             server.room.limit = self.limit_of(server)
+
+    def fit_budget(self) -> None:
+        limits = self._limits
+        self.budget.limit = min(limits.budget - limits.central, max(0, self.allowance.limit - self.kept))
 
     def limit_of(self, server: Server) -> float:
         limits = self._limits

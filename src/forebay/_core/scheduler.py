@@ -62,14 +62,15 @@ class Scheduler(Transitions):
     @property
     def wanted(self) -> int:
         """The sockets that leases and admitted tickets could use now."""
-        wanted = sum(lane.permits for lane in self.lanes.values())
-        if wanted < self.limits.budget:
-            wanted = sum(
-                min([busy + end.route.overhead, *(cap for _, cap in end.route.caps)])
-                for end in self.registry.endpoints.values()
-                if (busy := end.demand + end.open - len(end.idle))
-            )
-        return min(wanted, self.limits.budget)
+        if sum(lane.permits for lane in self.lanes.values()) >= self.limits.budget:
+            return self.limits.budget
+        wanted = {False: 0, True: 0}
+        for endpoint in self.registry.endpoints.values():
+            route = endpoint.route
+            if busy := endpoint.demand + endpoint.open - len(endpoint.idle):
+                wanted[route.central] += min([busy + route.overhead, *(cap for _, cap in route.caps)])
+        central = max(wanted[True], self.registry.kept if wanted[False] else 0)
+        return min(wanted[False] + central, self.limits.budget)
 
     # Borrowers
 
@@ -259,9 +260,10 @@ class Scheduler(Transitions):
         self._limits_changed()
         self._settle(now)
 
-    def allow(self, sockets: float, now: float) -> None:
-        """Move the allowance. Sockets above it close when they are free."""
-        self.registry.allowance.limit = sockets
+    def allow(self, sockets: float, now: float, *, kept: int = 0) -> None:
+        """Move the allowance, `kept` of it for central routes. Sockets above it close when they are free."""
+        self.registry.allowance.limit, self.registry.kept = sockets, kept
+        self.registry.fit_budget()
         self._limits_changed()
         self._settle(now)
 
@@ -301,7 +303,7 @@ class Scheduler(Transitions):
         """A scheduler with the same slots and tickets, whose counts are derived from them afresh."""
         fresh = Scheduler(self.limits, self._jitter)
         fresh._closed, fresh.jobs = self._closed, self.jobs
-        fresh.registry.allowance.limit = self.registry.allowance.limit
+        fresh.allow(self.registry.allowance.limit, now, kept=self.registry.kept)
         for slot in self.slots:
             if slot.state not in (PLANNED, GONE):
                 fresh._adopt(slot, now)
