@@ -257,3 +257,14 @@ def test_many_files_fit_in_few_descriptors(files, pool_type):
         asyncio.run(main())
     """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=50)
+
+
+def test_calls_that_read_the_c_structure_raise_rather_than_crash(tmp_path):
+    with forebay.Pool(f"sqlite:///{tmp_path}/one.db") as pool, pool.connection() as conn:
+        with pytest.raises(sqlite3.ProgrammingError):
+            sqlite3.Cursor(conn).execute("SELECT 1")
+        with (
+            contextlib.closing(sqlite3.connect(":memory:")) as plain,
+            pytest.raises(sqlite3.ProgrammingError),
+        ):
+            plain.backup(conn)

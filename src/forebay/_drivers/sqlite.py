@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import sqlite3
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from sys import getrefcount
 from threading import Lock
 from time import monotonic
 from typing import Any, Self
@@ -76,6 +78,7 @@ class SqliteLink(Link):
 
     def __init__(self, io: Io, raw: sqlite3.Connection, options: Mapping[str, Any]) -> None:
         super().__init__(io)
+        self._last_handle: Any = None
         self.raw: Any = raw
         self.closed = False
         self.changed: dict[str, object] = {}  # attributes that the borrower set, with their earlier values
@@ -223,14 +226,17 @@ class SqliteLink(Link):
             if not self.raw.in_transaction:
                 self.raw.execute("BEGIN")
             self.quiet_since = monotonic()
-        handle = Handle.__new__(Handle)
+        # Making a handle costs several checkouts, so the last serves again if nothing else refers to it.
+        reusable = getrefcount(self._last_handle) == 2 and not gc.is_finalized(self._last_handle)
+        handle: Handle = self._last_handle if reusable else Handle()
+        self._last_handle = None
         handle._token, handle._link = token, self
         return handle
 
     def take_back(self, handle: Any) -> None:
         if handle._link is None:
             return
-        handle._link = None
+        handle._link, self._last_handle = None, handle
         if self.closed or self.running:
             return
         if self.reading or self.streams:

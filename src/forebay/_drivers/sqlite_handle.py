@@ -1,4 +1,4 @@
-"""What a SQLite lease sees: a `sqlite3.Connection`, never opened, whose methods go to the real one."""
+"""What a SQLite lease sees: a closed `sqlite3.Connection` whose methods go to the real one."""
 
 from __future__ import annotations
 
@@ -31,6 +31,11 @@ class Handle(sqlite3.Connection):
 
     _link: SqliteLink | None
     _token: object
+
+    def __init__(self) -> None:
+        # `sqlite3.Cursor(conn)` reads the C structure, and crashes the process on one that was never opened.
+        super().__init__(":memory:", check_same_thread=False, cached_statements=0)
+        super().close()
 
     def __del__(self) -> None:
         if (link := getattr(self, "_link", None)) is not None:  # unset if `lend` was interrupted
