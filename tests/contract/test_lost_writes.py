@@ -70,12 +70,15 @@ async def test_a_timeout_that_rolls_sqlite_back_commits_no_half(sqlite_backend, 
         assert stored(sqlite_backend, two_ids) == []
 
 
-async def test_a_caught_deadlock_commits_no_half(server_backend, two_ids):
+@pytest.mark.parametrize("block", ["transaction", "connection"])
+async def test_a_caught_deadlock_commits_no_half(server_backend, two_ids, block):
     pool, both_locked = server_backend.pool(), asyncio.Barrier(2)
+    if (pool.driver, block) == ("asyncpg", "connection"):
+        block = "transaction"  # its statements would each have committed
     server_backend.admin("a", f"INSERT INTO item VALUES (-{two_ids}), (-{two_ids + 1})")
 
     async def transfer(own, other):
-        async with pool.transaction("a") as lease:
+        async with getattr(pool, block)("a") as lease:
             await lease.rows(f"DELETE FROM item WHERE id = -{own}")
             await both_locked.wait()
             with suppress(Exception):
@@ -87,6 +90,39 @@ async def test_a_caught_deadlock_commits_no_half(server_backend, two_ids):
         transfer(two_ids, two_ids + 1), transfer(two_ids + 1, two_ids), return_exceptions=True
     )
     assert sum(end is None for end in ends) == len(stored(server_backend, two_ids)) == 1
+
+
+async def test_a_retry_after_a_deadlock_and_a_rollback_commits(server_backend, two_ids):
+    pool, both_locked = server_backend.pool(), asyncio.Barrier(2)
+    server_backend.admin("a", f"INSERT INTO item VALUES (-{two_ids}), (-{two_ids + 1})")
+
+    async def transfer(own, other):
+        async with pool.connection("a") as lease:
+            await lease.rows("BEGIN")
+            await lease.rows(f"DELETE FROM item WHERE id = -{own}")
+            await both_locked.wait()
+            with suppress(Exception):
+                await lease.rows(f"DELETE FROM item WHERE id = -{other}")
+            await lease.rows("ROLLBACK")
+            await lease.rows(f"INSERT INTO item VALUES ({own})")
+
+    await asyncio.gather(transfer(two_ids, two_ids + 1), transfer(two_ids + 1, two_ids))
+    assert len(stored(server_backend, two_ids)) == 2
+
+
+async def test_a_caught_loss_of_the_connection_is_raised_at_the_end(server_backend, two_ids):
+    pool = server_backend.pool()
+    block = pool.transaction if pool.driver == "asyncpg" else pool.connection
+    ending = (
+        "KILL CONNECTION_ID()" if "my" in pool.driver else "SELECT pg_terminate_backend(pg_backend_pid())"
+    )
+    with pytest.raises(Exception, match="not committed|closed"):
+        async with block("a") as lease:
+            await lease.rows(f"INSERT INTO item VALUES ({two_ids})")
+            for sql in (ending, "SELECT 1"):
+                with suppress(Exception):
+                    await lease.rows(sql)
+    assert not stored(server_backend, two_ids)
 
 
 async def test_closing_the_connection_inside_a_transaction_is_an_error(backend, two_ids):

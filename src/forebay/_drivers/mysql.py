@@ -28,6 +28,7 @@ Errand = Callable[["MysqlLink", float], Awaitable[None]]
 _IN_TRANSACTION, _AUTOCOMMIT = 1, 2  # the server's status flags
 
 _SELECT = re.compile(r"[\s(]*select\b", re.IGNORECASE)
+_ENDS_TRANSACTION = re.compile(r"\s*(commit|rollback(?!.*\bto\b)|begin|start\s+transaction)\b", re.IGNORECASE)
 _SERVER_GOES_FIRST = 0.1  # how long past a limit the pool waits for the server to enforce it
 _KILL_AFTER, _KILL_AGAIN_AFTER = 0.005, 0.1
 _USUAL_PATIENCE, _SILENT_PATIENCE = 2.0, 0.25
@@ -68,6 +69,8 @@ class MysqlLink(SocketLink):
         self._statement: Any = None
         # An error or a result set can begin a transaction without the driver's status showing it.
         self._status_is_stale = False
+        self._writes = 0  # statements of this transaction that may have changed data
+        self._lost_writes: Callable[[], Exception] | None = None  # set from a deadlock to the rollback
         self._statement_limit = self._idle_limit = 0.0
 
     # What each driver supplies
@@ -274,7 +277,12 @@ class MysqlLink(SocketLink):
             statement, limit = self._statement, self._statement_limit
             overdue = limit and now - self._started_at > limit + _SERVER_GOES_FIRST
             # MySQL's own limit covers only SELECT.
-            if overdue and statement is not None and not self._start.mariadb and not _is_select(statement):
+            if (
+                overdue
+                and statement is not None
+                and not self._start.mariadb
+                and not _starts(_SELECT, statement)
+            ):
                 self.revoked = partial(
                     self.statement_timeout, 3024, "the statement ran past statement_timeout"
                 )
@@ -286,6 +294,11 @@ class MysqlLink(SocketLink):
     # A borrower's calls
 
     def before_call(self, sql: Any) -> None:
+        if sql is not None and not _starts(_SELECT, sql):
+            if ending := _starts(_ENDS_TRANSACTION, sql):
+                self.before_end(commits=ending[1].lower() == "commit")
+            else:
+                self._writes += 1
         self.before_read()
         self._statement = sql
         if sql is not None:
@@ -297,6 +310,12 @@ class MysqlLink(SocketLink):
         """Before a call that may only read more of the last statement's results."""
         self._started_at = monotonic()
         self.enter()
+
+    def before_end(self, *, commits: bool) -> None:
+        """Before the borrower commits, rolls back or begins. What follows a deadlock is half of the work."""
+        if commits and self._lost_writes is not None:
+            raise self._lost_writes()
+        self._writes, self._lost_writes = 0, None
 
     def note_ended(self) -> None:
         """The borrower has committed or rolled back."""
@@ -319,6 +338,12 @@ class MysqlLink(SocketLink):
             raise recast from None
         if code == codes.DEADLOCK and self.atomic:
             self.doom(partial(type(error), code, "an earlier deadlock rolled back this block's transaction"))
+        elif code == codes.DEADLOCK:
+            own = self._statement is not None and not _starts(_SELECT, self._statement)
+            if self._writes > own and self.in_transaction():
+                message = "a deadlock rolled back this block's earlier writes; call rollback() before a retry"
+                self._lost_writes = partial(type(error), code, message)
+            self._writes = 0
         elif code in codes.MAYBE_DROPPED:
             self.dirty = True  # so that the release selects the database again, and finds out
         elif code in codes.READ_ONLY and re.search(r"read.only", str(error)):
@@ -349,7 +374,8 @@ class MysqlLink(SocketLink):
         if handle._link is None:
             return
         _assign(handle, "_link", None)
-        self.template = None
+        self.template = self._lost_writes = None
+        self._writes = 0
         if self.changed:
             self.dirty = True
             while self.changed:
@@ -360,7 +386,8 @@ class MysqlLink(SocketLink):
 
     def in_transaction(self) -> bool:
         status = self.raw.server_status
-        return bool(status & _IN_TRANSACTION or (self._status_is_stale and not status & _AUTOCOMMIT))
+        stale = self._status_is_stale and not status & _AUTOCOMMIT
+        return bool(status & _IN_TRANSACTION or stale or self._lost_writes)
 
     def _has_unread_result(self) -> bool:
         result = self.raw._result
@@ -403,6 +430,6 @@ class MysqlLink(SocketLink):
         return found
 
 
-def _is_select(statement: Any) -> bool:
+def _starts(pattern: re.Pattern[str], statement: Any) -> re.Match[str] | None:
     start = statement[:200]
-    return _SELECT.match(start if isinstance(start, str) else start.decode("latin-1")) is not None
+    return pattern.match(start if isinstance(start, str) else start.decode("latin-1"))

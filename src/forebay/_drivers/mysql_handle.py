@@ -71,12 +71,15 @@ class Handle:
     def _end_transaction(self, method: Callable[[], Any]) -> Any: ...
 
     def begin(self) -> Any:
+        self._live().before_end(commits=False)
         return self._call(self._live().raw.begin, None)
 
     def commit(self) -> Any:
+        self._live().before_end(commits=True)
         return self._end_transaction(self._live().raw.commit)
 
     def rollback(self) -> Any:
+        self._live().before_end(commits=False)
         return self._end_transaction(self._live().raw.rollback)
 
     def ping(self, reconnect: bool = False) -> Any:

@@ -350,7 +350,7 @@ class _PsycopgLink(PostgresLink):
     async def commit(self, handle: Any) -> None:
         if handle._closed and self._began:
             raise closed_in_transaction()
-        if self.raw.closed and self._began:
+        if self.raw.closed and not handle._closed and (self._began or self.has_written()):
             raise psycopg.OperationalError("the connection was lost, and its transaction was not committed")
         if self.raw.closed:
             return
