@@ -1,15 +1,18 @@
 """What a failed connect means, and which server a connect settles for."""
 
+import asyncio
 import contextlib
+import gc
 import time
 
+import asyncpg
 import pytest
 
 import testbed
 from forebay._core import Failure
-from forebay._drivers import adapter
+from forebay._drivers import adapter, scram
 from forebay._tenancy.urls import parse
-from tests.harness import until
+from tests.harness import release, until
 
 WRITE = "CREATE TEMP TABLE written ()"
 
@@ -139,3 +142,31 @@ async def test_an_expected_refusal_retires_nothing(db, secure, standby):
             with pytest.raises(Exception, match="read-only"):
                 await pool.call(pool.pool.execute, WRITE)
     assert [pool.stats().connects for pool in (own, replica, bound)] == [1, 1, 1]
+
+
+async def test_a_login_derives_its_key_once_and_other_connections_keep_none(asyncpg_db, fresh_id):
+    user = f"derived_{fresh_id}"
+    asyncpg_db.server.create_role(user)
+    before = scram.derive_key.cache_info()
+    await (await asyncpg.connect(asyncpg_db.server.url("postgres", user))).close()
+    assert scram.derive_key.cache_info() == before
+    await release(await asyncpg_db.pool(asyncpg_db.url(user=user), max_connections=3).fill([None] * 3))
+    after = scram.derive_key.cache_info()
+    assert (after.misses - before.misses, after.hits - before.hits) == (1, 2)
+
+
+async def test_a_session_killed_before_its_greeting_leaves_no_error_on_the_loop(asyncpg_db, caplog):
+    deadline = time.monotonic() + 10
+    link = await adapter("asyncpg", True).connect(
+        None, parse(asyncpg_db.url()), testbed.PASSWORD, {}, deadline
+    )
+    last_words = b"SFATAL\0C57P01\0Mterminating connection\0\0"
+    link.raw._protocol.data_received(b"E" + (len(last_words) + 4).to_bytes(4) + last_words)
+    with pytest.raises(asyncpg.ConnectionDoesNotExistError):
+        await link.greet(deadline)
+    link.hang_up()
+    link.disown()
+    await asyncio.sleep(0)
+    del link
+    gc.collect()
+    assert "never retrieved" not in caplog.text

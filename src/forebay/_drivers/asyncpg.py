@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import gc
+import hashlib
 import inspect
 import weakref
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextvars import ContextVar
 from functools import cache, wraps
 from time import monotonic
 from traceback import walk_tb
@@ -14,12 +17,14 @@ from typing import Any, Self
 
 import asyncpg
 from asyncpg import connect_utils, connection
+from asyncpg.protocol import protocol as protocol_module
 
 from forebay._core import Failure
 from forebay._drivers.asyncpg_pooler import SYNC, PooledProtocol
 from forebay._drivers.link import Fault, Fetch, Io, released
 from forebay._drivers.pooler import Pooler
 from forebay._drivers.postgres import PostgresLink, dsn_of, failure_in, timeouts_to_set
+from forebay._drivers.scram import derive_key
 from forebay._drivers.sockets import close_if_stranded
 from forebay._settings import Timeouts
 from forebay._sql import POSTGRESQL
@@ -35,6 +40,16 @@ _CALLBACK_SETS = ("_log_listeners", "_termination_listeners", "_query_loggers")
 _PROTOCOL_IO = {"bind", "bind_execute", "bind_execute_many", "execute", "close_portal", "prepare", "query"}
 _SOME_TRANSACTION = SimpleNamespace(_managed=True)
 _STATELESS = {*_COPIES, *_CODECS, "_get_statement", "reload_schema_state", "close"}
+
+_ours = ContextVar("forebay.connecting", default=False)  # a transport's callbacks run in its maker's context
+
+
+def _pbkdf2_hmac(*arguments: Any) -> bytes:
+    return derive_key(*arguments) if _ours.get() else hashlib.pbkdf2_hmac(*arguments)
+
+
+# Half of the client's work in a connect is this one call, for which asyncpg has no hook.
+vars(protocol_module)["hashlib"] = SimpleNamespace(**vars(hashlib) | {"pbkdf2_hmac": _pbkdf2_hmac})
 
 
 class _Handle(connection._ConnectionProxy):
@@ -227,7 +242,11 @@ class AsyncpgLink(PostgresLink):
         }
         arguments = {**options, **{name: value for name, value in arguments.items() if value is not None}}
         arguments["connection_class"] = _hidden(options.get("connection_class", asyncpg.Connection))
-        return cls(io, await asyncpg.connect(dsn_of(address.login), **arguments))
+        token = _ours.set(True)
+        try:
+            return cls(io, await asyncpg.connect(dsn_of(address.login), **arguments))
+        finally:
+            _ours.reset(token)
 
     async def greet(self, deadline: float) -> None:
         await self.probe(self.raw.get_server_pid(), str(self.raw._params.server_settings), deadline)
@@ -286,7 +305,12 @@ class AsyncpgLink(PostgresLink):
         async def collect(chunk: bytes) -> None:
             chunks.append(bytes(chunk))
 
-        await self._protocol.copy_out(f"COPY ({sql}) TO STDOUT", collect, max(1e-3, deadline - monotonic()))
+        try:
+            async with asyncio.timeout(deadline - monotonic()):  # asyncpg's own starts a task for each chunk
+                await self._protocol.copy_out(f"COPY ({sql}) TO STDOUT", collect, protocol_module.NO_TIMEOUT)
+        except asyncpg.InternalClientError:
+            self._hang_up_after_last_words()
+            raise asyncpg.ConnectionDoesNotExistError("the server closed the connection") from None
         return [line.split("\t") for line in b"".join(chunks).decode().splitlines()]
 
     def sqlstate_of(self, error: BaseException) -> str | None:
@@ -314,10 +338,16 @@ class AsyncpgLink(PostgresLink):
         elif isinstance(error, asyncpg.InterfaceError | asyncpg.ConnectionDoesNotExistError):
             self.check_open()
         elif isinstance(error, asyncpg.InternalClientError) and "cannot switch to state" in str(error):
-            # The server's last words came while asyncpg was idle, and the end of the stream has not yet.
-            self.raw.terminate()
+            self._hang_up_after_last_words()
             self.check_open()
             raise asyncpg.ConnectionDoesNotExistError("the server closed the connection") from error
+
+    def _hang_up_after_last_words(self) -> None:
+        """They came while asyncpg was idle, and the end of the stream has not yet."""
+        # A COPY that could not start leaves a future, in a C field, whose error nobody would retrieve.
+        for waiter in filter(asyncio.isfuture, gc.get_referents(self._protocol)):
+            waiter.add_done_callback(lambda done: done.cancelled() or done.exception())
+        self.raw.terminate()
 
     def check_open(self) -> None:
         """asyncpg drops the server's last words when it is idle, so work out what they were."""
