@@ -7,6 +7,7 @@ import threading
 import pytest
 
 import forebay
+from forebay._pool import jobs, threads
 from testbed import Relay
 from tests.harness import TENANTS, release, until
 
@@ -136,6 +137,48 @@ async def test_a_slow_lookup_counts_against_the_deadline_and_serves_the_next(
     directory.gate.set()
     assert await pool.owner("a") == "a"
     assert directory.calls["a"] == 1
+
+
+async def test_a_lookup_that_hangs_gets_only_so_many_threads(sqlite_backend, monkeypatch):
+    monkeypatch.setattr(jobs, "_SHORTEST_CONNECT_TIMEOUT", 0.02)
+    monkeypatch.setattr(threads, "_MOST_HUNG_ALIKE", 2)
+    hung, answers = [], threading.Event()
+
+    def lookup(tenant):
+        if tenant == "a":
+            hung.append(tenant)
+            answers.wait(60)
+        return sqlite_backend.url(tenant)
+
+    pool = sqlite_backend.pool(lookup, acquire_timeout=0.02)
+    try:
+        cause = None
+        async with asyncio.timeout(30):
+            while "have not returned" not in str(cause):
+                with pytest.raises(forebay.Unavailable) as raised:
+                    await pool.owner("a", timeout=10)
+                cause = raised.value.__cause__
+        assert len(hung) == 2
+        monkeypatch.undo()
+        assert await pool.owner("b", timeout=10) == "b"
+    finally:
+        answers.set()
+    assert await pool.owner("a", timeout=10) == "a"
+
+
+async def test_an_async_lookup_that_hangs_is_cancelled(sqlite_backend, monkeypatch):
+    monkeypatch.setattr(jobs, "_SHORTEST_CONNECT_TIMEOUT", 0.02)
+    ended = threading.Event()
+
+    async def lookup(tenant):
+        try:
+            await asyncio.Event().wait()
+        finally:
+            ended.set()
+
+    with pytest.raises(forebay.Unavailable):
+        await sqlite_backend.pool(lookup, acquire_timeout=0.02).owner("a", timeout=1)
+    await until(ended.is_set)
 
 
 async def test_cancelling_the_first_to_ask_does_not_cancel_the_lookup(async_backend):

@@ -13,6 +13,7 @@ from forebay._errors import ConfigError, ConnectTimeout, Overloaded, Unavailable
 from forebay._observe.stats import duration
 from forebay._pool.jobs import own_deadline
 from forebay._pool.runtime import Signal
+from forebay._pool.threads import bounded
 from forebay._tenancy.context import unknown
 from forebay._tenancy.targets import TenantRoute
 
@@ -119,9 +120,8 @@ class Lookups:
         assert source.lookup is not None
         route, error = None, None
         try:
-            answer = await engine.runtime.within(
-                engine.runtime.call(source.lookup, flight.name), flight.deadline
-            )
+            lookup = bounded(source.lookup, flight.deadline)
+            answer = await engine.runtime.within(engine.runtime.call(lookup, flight.name), flight.deadline)
             if answer is None:
                 raise unknown(flight.name)
             route = source.accept(flight.name, answer)

@@ -17,6 +17,10 @@ from forebay._pool.runtime import Job, drive
 T = TypeVar("T")
 
 _WORKER_LINGERS = 2.0
+_MOST_HUNG, _MOST_HUNG_ALIKE = 256, 8
+
+_calls: dict[object, tuple[object, float]] = {}  # running on threads: what was called, and its deadline
+os.register_at_fork(after_in_child=_calls.clear)
 
 
 class Threads:
@@ -96,6 +100,31 @@ class Threads:
     def _keep_tending(self, tend: Callable[[], float | None]) -> None:
         while self._pid == os.getpid() and (due := tend()) is not None:
             self._alarm.acquire(True, max(0.0, due - monotonic()))
+
+
+def bounded(function: Callable[..., Any], deadline: float) -> Callable[..., Any]:
+    """A user's function that may hang. A thread cannot be stopped, so only so many are given to it."""
+
+    async def wait_for(answer: Awaitable[T]) -> T:
+        async with asyncio.timeout(deadline - monotonic()):
+            return await answer
+
+    async def call_async(*args: object) -> Any:
+        return await wait_for(function(*args))
+
+    def call(*args: object) -> Any:
+        now, token = monotonic(), object()
+        hung = [called for called, due in _calls.copy().values() if due < now]
+        if len(hung) >= _MOST_HUNG or hung.count((function, args)) >= _MOST_HUNG_ALIKE:
+            raise TimeoutError("too many earlier calls have not returned; give the function's I/O a timeout")
+        _calls[token] = (function, args), deadline
+        try:
+            answer = function(*args)
+        finally:
+            _calls.pop(token, None)
+        return wait_for(answer) if inspect.isawaitable(answer) else answer
+
+    return call_async if inspect.iscoroutinefunction(function) else call
 
 
 def _start_thread(name: str, target: Callable[[], None]) -> None:
