@@ -86,6 +86,7 @@ class _Exchange(Exchange):
         self.answered = False  # by us, so what the application sends is dropped
         self._receive, self._send = receive, send
         self._read_ahead: Message | None = None
+        self._listening: asyncio.Future[Message] | None = None  # for a disconnect, if the request had to wait
         headers = self.request.headers
         self._uploading = scope["type"] == "http" and (
             "transfer-encoding" in headers or headers.get("content-length", "0") != "0"
@@ -101,6 +102,10 @@ class _Exchange(Exchange):
     async def receive(self) -> Message:
         if self._read_ahead is not None:
             message, self._read_ahead = self._read_ahead, None
+            return message
+        if (listening := self._listening) is not None:
+            message = await asyncio.shield(listening)
+            self._listening = None
             return message
         if not self._uploading:
             return await self._receive()
@@ -147,9 +152,29 @@ class _Exchange(Exchange):
             if not woken.done():
                 woken.set_result(None)
 
-        await self.admit(
-            lambda: loop.call_soon_threadsafe(wake), lambda seconds: asyncio.wait([woken], timeout=seconds)
-        )
+        async def wait(seconds: float) -> None:
+            await asyncio.wait([woken, *self._listen()], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+
+        await self.admit(lambda: loop.call_soon_threadsafe(wake), wait)
+
+    def _listen(self) -> list[asyncio.Future[Message]]:
+        """What ends when the client next speaks. The first message is the empty body, and is kept."""
+        if not self.may_be_dropped or self._uploading or self.request.raw["type"] != "http":
+            return []
+        listening = self._listening
+        if listening is not None and listening.done() and self._read_ahead is None:
+            self._read_ahead, listening = listening.result(), None
+        self._listening = listening = listening or asyncio.ensure_future(self._receive())
+        return [] if listening.done() else [listening]
+
+    def client_has_left(self) -> bool:
+        listening = self._listening
+        return listening is not None and listening.done() and listening.result()["type"] == "http.disconnect"
+
+    def finish(self) -> None:
+        if self._listening is not None:
+            self._listening.cancel()
+        super().finish()
 
 
 def _request(scope: Message) -> Request:

@@ -1,5 +1,6 @@
 """WSGI middleware: the tenant of each request, a fair admission gate, and the pool's errors as statuses."""
 
+import select
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -61,6 +62,16 @@ class _Exchange(Exchange):
             woken.acquire(timeout=seconds)
 
         drive(self.admit(woken.release, wait))
+
+    def client_has_left(self) -> bool:
+        """WSGI itself cannot tell, but some servers pass their socket."""
+        environ = self.request.raw
+        client = environ.get("gunicorn.socket") or environ.get("werkzeug.socket")
+        if client is None:
+            return False
+        poller = select.poll()
+        poller.register(client, getattr(select, "POLLRDHUP", select.POLLHUP))
+        return bool(poller.poll(0))
 
     def start_response(
         self, status: str, headers: list[tuple[str, str]], exc_info: Any = None

@@ -73,6 +73,19 @@ async def test_users_of_the_pool_and_a_stated_bound_keep_their_permits(url, budg
     assert len(entered) == admitted
 
 
+async def test_the_gate_follows_a_resize_of_the_pool(url):
+    app, everyone = FastAPI(), asyncio.Barrier(100)
+
+    @app.get("/")
+    async def meet():
+        await asyncio.wait_for(everyone.wait(), 10)
+
+    pool = forebay.AsyncPool(url, max_connections=1)
+    client = client_of(app, pool, max_per_tenant=1000)
+    pool.resize(max_connections=10)
+    assert await statuses(client, 100) == {200}
+
+
 async def test_requests_on_worker_threads_keep_their_permits(url):
     app, leave = FastAPI(), threading.Event()
     app.get("/")(lambda: leave.wait(10))

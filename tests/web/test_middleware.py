@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import random
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -15,6 +16,7 @@ from forebay import asgi, wsgi
 from forebay._core import Outcome
 from forebay._web import gate as gates
 from forebay._web.gate import Gate
+from tests.harness import until
 
 SOURCE = asgi.from_path()
 
@@ -55,6 +57,70 @@ def test_a_quiet_tenant_passes_a_flood_and_the_flood_is_shed(clock):
         clock[0] += 0.05
         gate.leave(ticket)
     assert quiet.outcome is Outcome.GRANTED
+
+
+def test_a_steady_flood_is_refused_on_arrival_rather_than_after_a_wait(clock):
+    gate, tickets, chance = Gate(4, 4, 40, 50), [], random.Random(1)
+    for step in range(4000):
+        clock[0] += 0.002
+        if (ticket := gate.ask(chance.choice("abcd"), lambda: None)).outcome is not Outcome.SHED:
+            tickets.append(ticket)
+        if step % 4 == 3:
+            gate.leave(first := granted(tickets)[0])
+            tickets.remove(first)
+    assert gate.waiting > 30
+    assert Outcome.SHED not in [ticket.outcome for ticket in tickets]
+
+
+def test_a_gate_grows_and_shrinks(clock):
+    gate = Gate(2, 2, 20, 5)
+    tickets = [gate.ask("a", lambda: None) for _ in range(10)]
+    gate.resize(5, 5, 20, 5)
+    assert len(granted(tickets)) == 5
+    gate.resize(1, 1, 20, 5)
+    for ticket in tickets[:5]:
+        gate.leave(ticket)
+    assert len(granted(tickets[5:])) == 1
+
+
+@pytest.mark.parametrize(("method", "leaves"), [("GET", True), ("GET", False), ("DELETE", True)])
+async def test_only_a_read_whose_client_has_left_the_queue_is_dropped(pool, method, leaves):
+    heard, leave, messages = [], asyncio.Event(), asyncio.Queue()
+
+    async def app(scope, receive, send):
+        heard.append(await receive())
+        await leave.wait()
+
+    async def request(method, messages):
+        messages.put_nowait({"type": "http.request"})
+        scope = {"type": "http", "method": method, "path": "/acme"}
+        await middleware(scope, messages.get, asyncio.Queue().put)
+
+    middleware = asgi.TenantMiddleware(app, pool=pool, tenant=SOURCE, concurrency=1, max_wait=60)
+    requests = [
+        asyncio.create_task(each) for each in (request("GET", asyncio.Queue()), request(method, messages))
+    ]
+    await until(lambda: middleware._gate.waiting)
+    if leaves:
+        messages.put_nowait({"type": "http.disconnect"})
+    if dropped := leaves and method == "GET":
+        await until(lambda: not middleware._gate.waiting)
+    leave.set()
+    await asyncio.gather(*requests)
+    assert heard == [{"type": "http.request"}] * (1 if dropped else 2)
+
+
+def test_a_wsgi_read_whose_client_has_left_the_queue_is_dropped(pool):
+    def app(environ, start_response):
+        ours, theirs = socket.socketpair()
+        theirs.close()
+        with ours:
+            second = Client(middleware).get("/acme", environ_overrides={"gunicorn.socket": ours})
+        start_response(second.status, [])
+        return []
+
+    middleware = wsgi.TenantMiddleware(app, pool=pool, tenant=SOURCE, concurrency=1, max_wait=3600)
+    assert Client(middleware).get("/acme").status_code == 503
 
 
 def test_the_queue_shrinks_to_what_can_be_served_in_time(clock):

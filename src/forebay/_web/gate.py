@@ -7,10 +7,11 @@ from dataclasses import replace
 from random import Random
 from time import monotonic
 
-from forebay._core import Limits, Outcome, Route, Scheduler, Ticket
+from forebay._core import Limits, Outcome, Route, Scheduler, State, Ticket
 from forebay._errors import Overloaded
 
 _HOLDS_AVERAGED = 100
+_NEARLY_FULL = 0.75
 
 
 @functools.lru_cache(maxsize=4096)
@@ -35,10 +36,19 @@ class Gate:
             if scheduler.queue.size:
                 self._bound_queue()
             ticket = Ticket(_route(tenant or ""), scheduler.lanes[None], object(), now, self.max_wait)
+            if self._has_its_share(ticket):
+                ticket.outcome = Outcome.SHED
+                return ticket
             scheduler.enqueue(ticket, now)
             self._follow_up(now)
             ticket.waker = wake
         return ticket
+
+    def resize(self, permits: int, per_tenant: int, max_waiting: int, max_wait: float) -> None:
+        with self._lock:
+            now, self.max_wait, self._max_waiting = monotonic(), max_wait, max_waiting
+            self._scheduler.resize(Limits(permits, (per_tenant,), max_waiting=max_waiting), now)
+            self._follow_up(now)
 
     @property
     def waiting(self) -> int:
@@ -68,14 +78,24 @@ class Gate:
         if bound != limits.max_waiting:
             self._scheduler.limits = replace(limits, max_waiting=bound)
 
+    def _has_its_share(self, ticket: Ticket) -> bool:
+        """Of a queue that is nearly full. A full one makes room by refusing a request that has waited."""
+        flow, bound = ticket.lane.flows.get(ticket.route), self._scheduler.limits.max_waiting
+        if flow is None or not flow.tickets or self.waiting < bound * _NEARLY_FULL:
+            return False
+        return (len(flow.tickets) + 1) * len(flow.endpoint.waiting) > bound
+
     def _follow_up(self, now: float) -> None:
         scheduler = self._scheduler
         if scheduler.wake_at <= now:
             scheduler.advance(now)
-        while scheduler.jobs:  # a permit opens at once, and nothing here ever closes one
+        while scheduler.jobs:  # a permit opens and closes at once
             slot = scheduler.jobs.popleft()
             slot.job_due = False
-            scheduler.opened(slot, None, now)
+            if slot.state is State.CLOSING:
+                scheduler.closed(slot, now)
+            else:
+                scheduler.opened(slot, None, now)
         while scheduler.woken:
             if (wake := scheduler.woken.popleft().waker) is not None:
                 wake()

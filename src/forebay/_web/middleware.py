@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import sys
+from abc import abstractmethod
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -11,7 +12,7 @@ from time import monotonic
 from typing import Any, Generic, TypeVar
 
 from forebay._core import Reason, Ticket
-from forebay._errors import ConfigError, NoTenant, PoolClosed, Refusal, UnknownTenant
+from forebay._errors import ConfigError, NoTenant, Overloaded, PoolClosed, Refusal, UnknownTenant
 from forebay._observe.log import logger
 from forebay._pool.pools import BasePool, _check_timeout
 from forebay._pool.scopes import Scope
@@ -27,6 +28,7 @@ _SPARE_PERMITS = 32
 _TENANT_SHARE = 0.8
 # Tasks wait without a thread, and the pool needs a queue of its own to serve each endpoint in batches.
 _TASKS_PER_CONNECTION = 16
+_ONLY_READ = ("GET", "HEAD", "OPTIONS")
 _LOOK_EVERY = 0.02  # how often the gate's queue looks for permits that are not in use
 
 
@@ -92,28 +94,40 @@ class Middleware(Generic[App]):
             raise ConfigError(f"pool= takes a forebay.Pool or AsyncPool, not a {type(pool).__name__}")
         if tenant is not None and not callable(tenant):
             raise ConfigError('tenant= takes a source such as from_header("x-tenant"), a function, or None')
-        settings = pool.settings
-        surely_lent = min(settings.max_connections - settings.central_connections, *settings.tenant_caps())
-        permits = _count("concurrency", concurrency, int(surely_lent) + _SPARE_PERMITS, least=1)
-        share = math.ceil(permits * _TENANT_SHARE)
-        if pool._asynchronous and concurrency is None:
-            permits = max(permits, settings.max_connections * _TASKS_PER_CONNECTION)
-            share = max(share, int(min(surely_lent * _TASKS_PER_CONNECTION, permits * _TENANT_SHARE)))
-        share = share if tenant else permits
         self.app = app
         self._pool, self._source = pool, tenant or (lambda _: None)
         self._ready_path, self._on_request = ready_path, on_request
         self._stopping = False
-        self._permits = permits
+        self._has_tenants = tenant is not None
+        self._concurrency = _count("concurrency", concurrency, least=1)
+        self._max_per_tenant = _count("max_per_tenant", max_per_tenant, least=1)
+        self._max_waiting = _count("max_waiting", max_waiting, least=0)
+        self._max_wait = None if max_wait is None else _check_timeout(max_wait, "max_wait")
         self._reclaims = concurrency is None and max_per_tenant is None
         self._admitted: set[Exchange] = set()
         self._looked_at = 0.0
-        self._gate = Gate(
+        self._gate = Gate(*self._fit_to_pool())
+
+    def _fit_to_pool(self) -> tuple[int, int, int, float]:
+        """The gate's limits: those that were given, and the rest from the pool's settings as they are now."""
+        self._settings = settings = self._pool.settings
+        surely_lent = min(settings.max_connections - settings.central_connections, *settings.tenant_caps())
+        permits = self._concurrency or int(surely_lent) + _SPARE_PERMITS
+        share = math.ceil(permits * _TENANT_SHARE)
+        if self._pool._asynchronous and self._concurrency is None:
+            permits = max(permits, settings.max_connections * _TASKS_PER_CONNECTION)
+            share = max(share, int(min(surely_lent * _TASKS_PER_CONNECTION, permits * _TENANT_SHARE)))
+        self._permits = permits
+        return (
             permits,
-            min(permits, _count("max_per_tenant", max_per_tenant, share, least=1)),
-            _count("max_waiting", max_waiting, settings.max_waiting, least=0),
-            settings.acquire_timeout if max_wait is None else _check_timeout(max_wait, "max_wait"),
+            min(permits, self._max_per_tenant or (share if self._has_tenants else permits)),
+            settings.max_waiting if self._max_waiting is None else self._max_waiting,
+            settings.acquire_timeout if self._max_wait is None else self._max_wait,
         )
+
+    def _follow_resize(self) -> None:
+        if self._pool.settings is not self._settings:
+            self._gate.resize(*self._fit_to_pool())
 
     @property
     def ready(self) -> bool:
@@ -156,6 +170,8 @@ class Exchange(Scope):
         super().__init__()
         self.request = request
         self.status: int | None = None
+        # A write is carried out even if its sender has not stayed for the answer.
+        self.may_be_dropped = request.method in _ONLY_READ
         self._middleware, self._gate = middleware, middleware._gate
         self._ticket: Ticket | None = None
         self._queued = 0.0
@@ -168,11 +184,14 @@ class Exchange(Scope):
             self.name(name)
 
     async def admit(self, wake: Callable[[], object], wait: Callable[[float], Awaitable[object]]) -> None:
+        self._middleware._follow_resize()
         self._ticket = ticket = self._gate.ask(self.tenant, wake)
         try:
             if ticket.outcome is None:
                 await self._wait(ticket, wait)
                 self._queued += monotonic() - ticket.arrived_at
+                if self.is_unwanted():
+                    raise Overloaded("the client left while its request waited")
             self._gate.check(ticket)
             if self._ticket is ticket:
                 self.active_at = monotonic()
@@ -183,13 +202,20 @@ class Exchange(Scope):
 
     async def _wait(self, ticket: Ticket, wait: Callable[[float], Awaitable[object]]) -> None:
         middleware, deadline = self._middleware, ticket.arrived_at + self._gate.max_wait
-        while ticket.outcome is None and (now := monotonic()) < deadline:
+        while ticket.outcome is None and (now := monotonic()) < deadline and not self.is_unwanted():
             # The longer the queue, the less often each of its members looks.
             pause = _LOOK_EVERY * (1 + self._gate.waiting // _SPARE_PERMITS)
             await wait(min(deadline - now, pause if middleware._reclaims else math.inf))
+            middleware._follow_resize()
             # Waking late means that the process is busy, and more requests would only slow it.
             if middleware._reclaims and ticket.outcome is None and monotonic() - now < pause + _LOOK_EVERY:
                 middleware._reclaim(monotonic())
+
+    def is_unwanted(self) -> bool:
+        return self.may_be_dropped and self.client_has_left()
+
+    @abstractmethod
+    def client_has_left(self) -> bool: ...
 
     def leave_gate(self) -> None:
         ticket, self._ticket = self._ticket, None
@@ -229,7 +255,7 @@ class Exchange(Scope):
                 logger.exception("on_request failed")
 
 
-def _count(name: str, value: int | None, default: int, *, least: int) -> int:
+def _count(name: str, value: int | None, *, least: int) -> int | None:
     if value is not None and (type(value) is not int or value < least):
         raise ConfigError(f"{name} is {value!r}; set it to a whole number of at least {least}")
-    return default if value is None else value
+    return value
