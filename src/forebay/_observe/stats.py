@@ -4,8 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Self
 
 from forebay._errors import Holders
+from forebay._observe.histogram import Histogram
+from forebay._observe.regime import Regime
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +35,18 @@ class SiteStats:
     longest_hold: float
 
 
+@dataclass(frozen=True, slots=True)
+class Percentiles:
+    p50: float
+    p95: float
+    p99: float
+    max: float
+
+    @classmethod
+    def of(cls, histogram: Histogram) -> Self:
+        return cls(histogram.quantile(0.5), histogram.quantile(0.95), histogram.quantile(0.99), histogram.max)
+
+
 @dataclass(slots=True)
 class Counters:
     connects: int = 0
@@ -40,6 +55,9 @@ class Counters:
     timeouts: int = 0
     shed: int = 0
     abandoned: int = 0
+    gate_shed: int = 0
+    server_refusals: int = 0
+    discarded: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,8 +78,18 @@ class Stats:
     timeouts: int
     shed: int
     abandoned: int
+    gate_shed: int
+    server_refusals: int
+    discarded: int
     leases: tuple[LeaseStats, ...]  # longest held first
     sites: tuple[SiteStats, ...]  # most time held first
+    # Over the last 30 s:
+    wait: Percentiles
+    hold: Percentiles
+    longest_hold: float  # leases that are still held count too
+    ceiling: float | None  # N / T: the most leases a second at the mean hold
+    active_tenants: int  # A: those served within idle_timeout
+    regime: Regime
 
 
 def by_site(leases: Iterable[LeaseStats]) -> tuple[Holders, ...]:

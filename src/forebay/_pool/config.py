@@ -11,11 +11,13 @@ from forebay._drivers import adapter
 from forebay._errors import ConfigError
 from forebay._observe.log import logger
 from forebay._pool.mongodb import MongoNeeds
+from forebay._pool.reporting import place_of
 from forebay._settings import SizeArguments, given_lanes, refuse_unknown, resolve
 from forebay._tenancy.routes import Source
 from forebay._tenancy.urls import Address
 
 _CHOSEN_BY_THE_URL = {"dbname", "database", "db", "dsn", "conninfo", "host", "hostaddr", "port"}
+_LONGEST_NAME = 200
 
 
 class Config:
@@ -27,7 +29,11 @@ class Config:
         on_connect: Callable[[Any], object] | None,
         *,
         asynchronous: bool,
+        name: str | None = None,
+        built_at: str | None = None,
     ) -> None:
+        self.name = _default_name(source) if name is None else _checked_name(name)
+        self.built_at = built_at
         self.source = source
         self.asynchronous = asynchronous
         self.options = _checked_options(options)
@@ -95,6 +101,19 @@ class Config:
         )
         self.settings, self._arguments = settings, arguments
         self.timeouts = settings.timeouts(background=False), settings.timeouts(background=True)
+
+
+def _default_name(source: Source) -> str:
+    """Equal in every worker. It holds no login, and no tenant."""
+    if source.template is not None:
+        return place_of(source.template.address).removeprefix(f"{source.template.address.login.family}://")
+    return getattr(source.lookup, "__name__", "lookup")
+
+
+def _checked_name(name: object) -> str:
+    if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= _LONGEST_NAME):
+        raise ConfigError(f"name= must be printable text of 1 to {_LONGEST_NAME} characters")
+    return name
 
 
 def _checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:

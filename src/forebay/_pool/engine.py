@@ -17,15 +17,19 @@ from typing import Any, TypeVar
 
 from forebay._core import Reason, Scheduler, Slot
 from forebay._errors import ConfigError, Error
+from forebay._observe import channel, live
+from forebay._observe.ledger import WINDOW, Ledger
 from forebay._observe.log import Log
+from forebay._observe.report import Report
 from forebay._observe.stats import Counters
-from forebay._pool import jobs, process
+from forebay._pool import jobs, process, reporting
 from forebay._pool.config import Config
 from forebay._pool.janitor import Janitor
 from forebay._pool.lookups import Lookups
 from forebay._pool.loop import Loop
 from forebay._pool.runtime import Runtime, Signal
 from forebay._pool.threads import Threads
+from forebay._pool.watch import Watch
 from forebay._tenancy.routes import Routes
 
 T = TypeVar("T")
@@ -40,6 +44,7 @@ class Engine:
         self.process = process.mark()
         self.runtime: Runtime = Loop(self._wind_down) if config.asynchronous else Threads()
         self.log = Log()
+        self.watch = Watch()
         self.changed = Signal(self.runtime, monotonic)  # fired when a job has ended
         self.resumed = Signal(self.runtime, monotonic)  # fired when a drain has ended
         self.deferred: deque[Callable[[], object]] = deque()  # for the janitor to do
@@ -49,11 +54,20 @@ class Engine:
         self.routes = Routes(config.source, config.settings)
         self.lookups = Lookups(self)
         self.counters = Counters()
+        self.ledger = Ledger(config.name, self.counters, monotonic())
         self.drains: dict[str, int] = {}  # how many drains block each tenant
         self.closed = False
         self.abort_at = inf  # when `close` stops waiting for leases
         self.alarm_at = inf  # when the janitor is next due
         self._started = False
+
+    @property
+    def ended(self) -> bool:
+        return self.closed and not self.scheduler.slots
+
+    def report(self, window: float = WINDOW) -> Report:
+        """Takes no lock."""
+        return reporting.report(self, window)
 
     def apply(self, change: Callable[..., T], *args: object) -> T:
         """Call `change(scheduler, *args, now)` under the lock, then start the work that it left."""
@@ -141,6 +155,9 @@ class Engine:
         if moving:
             self.lookups.abandon_all()
             jobs.take_over(self, orphans)
+        else:
+            live.enrol(self, reporting.identity(self.config))
+            channel.start()
 
     def retire(self, chosen: Callable[[Slot], bool], reason: Reason) -> list[Slot]:
         return self.apply(Scheduler.retire, chosen, reason)

@@ -1,19 +1,11 @@
-"""What the pool says about itself: snapshots, and the reason for a timeout. All under the engine's lock."""
+"""Why a request waits, and why it gave up. All under the engine's lock."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from dataclasses import asdict
-from typing import TYPE_CHECKING
-
 from forebay._core import Failure, Scheduler, Slot, State, Ticket, current_outage
 from forebay._errors import AcquireTimeout, ConnectTimeout, Unavailable
-from forebay._observe.sites import Site, Sites
-from forebay._observe.stats import LeaseStats, SiteStats, Stats, by_site, describe, duration
-from forebay._pool.pooled import Pooled
-
-if TYPE_CHECKING:
-    from forebay._pool.engine import Engine
+from forebay._observe.stats import by_site, describe, duration
+from forebay._pool.reporting import capacity, leases
 
 _REASONS = {
     Failure.REFUSED: "the connection was refused, or could not be set up",
@@ -24,56 +16,36 @@ _REASONS = {
 }
 
 
-def snapshot(engine: Engine, sites: Sites, now: float) -> Stats:
-    scheduler = engine.scheduler
-    states = Counter(slot.state for slot in scheduler.slots)
-    in_use, idle = states[State.LENT], states[State.IDLE] + states[State.VETTING]
-    by_name: dict[str, list[Site]] = defaultdict(list)
-    for site in (*list(sites.known.values()), sites.overflow):
-        if site.leases:
-            by_name[site.name].append(site)
-    totals = (
-        SiteStats(
-            name,
-            sum(site.leases for site in same),
-            sum(site.waited for site in same),
-            sum(site.held for site in same),
-            sum(site.in_database for site in same),
-            max(site.longest_hold for site in same),
-        )
-        for name, same in by_name.items()
-    )
-    return Stats(
-        max_connections=scheduler.limits.budget,
-        open=in_use + idle,
-        in_use=in_use,
-        idle=idle,
-        opening=states[State.OPENING],
-        closing=states[State.CLOSING],
-        waiting=scheduler.queue.size,
-        live_tenants=scheduler.registry.live_tenants,
-        tenant_cap=int(min(scheduler.queue.tenant_cap, scheduler.limits.budget)),
-        tenants_remembered=len(engine.routes.known) + len(engine.routes.misses),
-        leases=tuple(sorted(leases(list(scheduler.slots), now), key=lambda lease: -lease.held)),
-        sites=tuple(sorted(totals, key=lambda site: -site.held)),
-        **asdict(engine.counters),
-    )
-
-
-def leases(slots: list[Slot], now: float) -> list[LeaseStats]:
-    found = []
-    for slot in slots:
-        pooled: Pooled | None = slot.payload
-        if pooled is not None and (site := pooled.site) is not None and (flow := slot.flow) is not None:
-            tenant = None if flow.route.central else flow.route.tenant or None
-            held = max(0.0, now - pooled.taken_at)
-            in_database = min(held, pooled.link.in_database(now))
-            found.append(LeaseStats(site.name, tenant, flow.lane.name, pooled.waited, held, in_database))
-    return found
+def obstacle(scheduler: Scheduler, ticket: Ticket, now: float) -> str:
+    """What stands between a new ticket and a connection, in constant time."""
+    flow, lane = ticket.flow, ticket.lane
+    if lane.background:
+        return "background"
+    if flow is None:  # dismissed at once
+        return "outage" if ticket.failure else "max_connections"
+    endpoint = flow.endpoint
+    if not endpoint.open and current_outage(endpoint, now):
+        return "outage"
+    if len(flow.tickets) > flow.admitted:
+        return "lanes" if lane.permits >= lane.cap else "max_per_tenant"
+    room = endpoint.server.room
+    if endpoint.server.central:
+        return "central_connections" if endpoint.demand + endpoint.open > room.limit else "connect"
+    wanted = 0
+    for each in scheduler.lanes.values():
+        wanted += each.permits
+    if wanted > room.limit and room.planned >= room.limit:
+        return "max_per_server"
+    allowance, most = scheduler.registry.allowance.limit, capacity(scheduler)
+    if wanted > allowance < most:
+        return "fleet"
+    if wanted > most or any(endpoint.demand and group.planned >= group.limit for group in endpoint.groups):
+        return "max_connections"
+    return "connect"
 
 
 def unavailable(failure: Failure | None, cause: BaseException | None) -> Unavailable:
-    error = Unavailable(f"cannot connect to the database: {_why(failure, cause)}")
+    error = Unavailable(f"cannot connect to the database: {why(failure, cause)}")
     error.__cause__ = cause
     return error
 
@@ -110,7 +82,7 @@ def timeout(scheduler: Scheduler, ticket: Ticket, holder: int, waited: float, no
         limit, reason = "max_per_tenant", f"this tenant is using all {len(lent)} that max_per_tenant allows"
     elif outage is not None:
         kind, cause = ConnectTimeout, outage.cause
-        reason = f"cannot connect to the database, as {_why(outage.failure, cause)}; {in_use} are in use"
+        reason = f"cannot connect to the database, as {why(outage.failure, cause)}; {in_use} are in use"
     elif keep([s for s in lent if s.endpoint.server is server], server.room.limit):
         limit, reason = "max_per_server", f"all {len(lent)} that max_per_server allows are in use"
     elif any(slot.state is State.OPENING and now - slot.since > waited / 2 for slot in server.connecting):
@@ -133,6 +105,6 @@ def timeout(scheduler: Scheduler, ticket: Ticket, holder: int, waited: float, no
     return error
 
 
-def _why(failure: Failure | None, cause: BaseException | None) -> str:
+def why(failure: Failure | None, cause: BaseException | None) -> str:
     # The driver's message names hosts and databases, so it stays in `__cause__` and the log.
     return f"{_REASONS[failure or Failure.REFUSED]} ({type(cause).__name__})"

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from forebay._core import Reason, Scheduler, Slot, State
 from forebay._errors import PoolClosed
 from forebay._observe.log import logger
-from forebay._observe.sites import line_of
+from forebay._observe.sites import Stacks
 from forebay._observe.stats import duration
 from forebay._pool import jobs
 from forebay._pool.pooled import Pooled
@@ -40,6 +40,10 @@ class Janitor:
                 abort_at = max(engine.abort_at, monotonic() + _SHORTEST_INTERVAL)
                 engine.alarm_at = min(engine.scheduler.wake_at, self._round_at, abort_at)
                 return engine.alarm_at
+        try:
+            engine.watch.round(engine, monotonic())
+        except Exception:
+            logger.exception("the pool's last figures could not be passed on")
         engine.log.renew(inf)  # the count of the lines left out is still owed
         return None
 
@@ -61,6 +65,7 @@ class Janitor:
             self._watch_leases(now)
             engine.lookups.expire(now)
             engine.log.renew(now)
+            engine.watch.round(engine, now)
 
     def _interval(self) -> float:
         settings = self._engine.config.settings
@@ -105,7 +110,7 @@ class Janitor:
                 and pooled.warned_about != taken_at
             ):
                 pooled.warned_about = taken_at
-                line = line_of(pooled.holder, engine.runtime.loop)
+                line = Stacks(engine.runtime.loop).line_of(pooled.holder)
                 engine.log.write(
                     "long holds",
                     logging.WARNING,

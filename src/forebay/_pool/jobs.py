@@ -13,8 +13,12 @@ from forebay._core import Failure, Reason, Scheduler, Slot, State
 from forebay._drivers import adapter
 from forebay._drivers.link import Fault, Link
 from forebay._errors import ConfigError, ConnectionReleased, Unavailable
-from forebay._pool import errands, files
+from forebay._observe.ledger import Failing
+from forebay._observe.report import TOP, Outage, Usage
+from forebay._observe.ticks import tenant_of
+from forebay._pool import errands, explain, files, survey
 from forebay._pool.pooled import Pooled
+from forebay._pool.reporting import place_of
 from forebay._tenancy.targets import UNBOUND, TenantRoute
 
 if TYPE_CHECKING:
@@ -62,6 +66,8 @@ def reclaim(engine: Engine, slot: Slot, token: object) -> None:
         return
     site, pooled.site = pooled.site, None
     engine.counters.abandoned += 1
+    if site is not None:
+        engine.ledger.tick.sightings.append(Usage(site.name, abandoned=1))
     engine.log.write(
         "abandoned leases",
         logging.WARNING,
@@ -131,6 +137,11 @@ async def _open(engine: Engine, slot: Slot) -> None:
     def opened(scheduler: Scheduler, now: float) -> tuple[float, int, float]:
         took = now - slot.since
         engine.counters.connects += 1
+        engine.ledger.tick.connects.append(took)
+        failing = engine.ledger.failing
+        for endpoint, entry in list(failing.items()):
+            if endpoint == route.endpoint or entry.server == route.server:
+                del failing[endpoint]
         scheduler.opened(slot, pooled, now)
         files.note_open(slot)
         cap = min(scheduler.queue.tenant_cap, scheduler.limits.budget)
@@ -161,6 +172,8 @@ async def _connect(engine: Engine, route: TenantRoute, deadline: float, links: l
                 raise
     links.append(link)
     await link.greet(deadline)
+    if survey.claim(engine, address, survey.OFTEN, monotonic()):
+        await survey.ask(engine, link, address, deadline)
     pooled = Pooled(link)
     if config.on_connect is not None:
         pooled.timeouts = config.timeouts[False]
@@ -215,6 +228,8 @@ def _note_failure(
 
     def failed(scheduler: Scheduler, now: float) -> None:
         engine.counters.connect_failures += 1
+        if isinstance(error, Exception):
+            _note_outage(engine, route, failure, error, slot.since, now)
         if slot.state is State.OPENING:
             scheduler.open_failed(slot, failure, error, now)
 
@@ -223,6 +238,23 @@ def _note_failure(
         engine.log.write(
             "failed connects", logging.WARNING, "cannot connect for %s: %r", describe(route), error
         )
+
+
+def _note_outage(
+    engine: Engine, route: TenantRoute, failure: Failure, error: Exception, began: float, now: float
+) -> None:
+    """Under the lock."""
+    failing = engine.ledger.failing
+    if failure in (Failure.BUSY, Failure.SERVER_FULL):
+        engine.counters.server_refusals += 1
+    elif failure is not Failure.UNKNOWN:
+        earlier = failing.pop(route.endpoint, None)
+        failures = earlier.outage.failures + 1 if earlier else 1
+        outage = Outage(place_of(route.endpoint), tenant_of(route), explain.why(failure, error), failures)
+        server = route.server if failure is Failure.SERVER_DOWN else None
+        failing[route.endpoint] = Failing(outage, server, earlier.since if earlier else began, now)
+        if len(failing) > TOP:
+            del failing[next(iter(failing))]
 
 
 async def _vet(engine: Engine, slot: Slot) -> None:
@@ -249,6 +281,7 @@ async def _close(engine: Engine, slot: Slot) -> None:
     def closed(scheduler: Scheduler, now: float) -> None:
         if slot.state is State.CLOSING:
             engine.counters.evictions += evicted
+            engine.counters.discarded += reason in (Reason.BROKEN, Reason.LIFETIME)
             scheduler.closed(slot, now)
 
     errands.offer(engine, slot)

@@ -20,6 +20,7 @@ from forebay._core import Reason, Scheduler, Slot
 from forebay._drivers.link import Fault, Fetch, Link
 from forebay._errors import Error
 from forebay._observe.sites import Site
+from forebay._observe.ticks import BRIEF
 from forebay._pool import checkout
 from forebay._pool.jobs import own_deadline
 from forebay._pool.pooled import Pooled
@@ -138,15 +139,25 @@ class BaseLease:
             if slot.holder is token:
                 now = monotonic()
                 pooled: Pooled = slot.payload
+                if now >= engine.ledger.cut_at:
+                    engine.ledger.cut(now)
+                flow = slot.flow
+                tally = site.tallies.get(flow.route)
+                if tally is None:
+                    tally = engine.ledger.tally(site, flow.route, flow.lane.background)
                 held = now - pooled.taken_at
-                site.leases += 1
-                site.held += held
-                if held > site.longest_hold:
-                    site.longest_hold = held
+                tally.held += held
                 if pooled.waited:
-                    site.waited += pooled.waited
+                    tally.had_waited += 1
+                if held <= BRIEF:
+                    tally.brief += 1
+                else:
+                    tally.longer += 1
+                    engine.ledger.tick.holds.append(held)
+                    if held > tally.longest:
+                        tally.longest = held
                 if pooled.link.clocked:
-                    site.in_database += pooled.link.in_database(now)
+                    tally.in_database += pooled.link.in_database(now)
                 pooled.site = None
                 if not engine.scheduler.release(slot, token, now, reason):
                     engine.wake_waiters()

@@ -27,6 +27,7 @@ class Pooled:
     clock_offset: float = 0.0
     # The current lease, if `site` is set:
     site: Site | None = None
+    scope: Callable[[], Any] | None = None  # a weak reference to its request or task, if it has one
     holder: int = 0  # a thread's ident or a task's id
     waited: float = 0.0
     taken_at: float = 0.0

@@ -8,14 +8,17 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, S
 from functools import partial
 from math import inf
 from sys import _getframe
-from time import monotonic
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, Unpack
 
 from forebay._core import BACKGROUND, Scheduler
 from forebay._errors import ConfigError
-from forebay._observe.sites import Sites
+from forebay._observe.diagnosis import diagnose
+from forebay._observe.finding import Finding
+from forebay._observe.ledger import LONGEST_WINDOW, WINDOW
+from forebay._observe.report import Report
+from forebay._observe.sites import Sites, caller_of
 from forebay._observe.stats import Stats
-from forebay._pool import explain, forks, mongodb, scopes
+from forebay._pool import forks, mongodb, reporting, scopes
 from forebay._pool.config import Config
 from forebay._pool.directory import Directory
 from forebay._pool.drain import AsyncDrain, Drain
@@ -64,6 +67,7 @@ class BasePool:
         options: Mapping[str, Any] | None = None,
         on_connect: Callable[[Any], object] | None = None,
         directory: Directory | None = None,
+        name: str | None = None,
         **limits: Unpack[SettingArguments],
     ) -> None:
         self._engines: dict[int, Engine] = {}  # by process id
@@ -75,7 +79,15 @@ class BasePool:
         source = Source(
             url, Target("", schema=schema, role=role, settings=settings, password=password), central
         )
-        self._config = Config(source, limits, options, on_connect, asynchronous=self._asynchronous)
+        self._config = Config(
+            source,
+            limits,
+            options,
+            on_connect,
+            asynchronous=self._asynchronous,
+            name=name,
+            built_at=caller_of(_getframe(1)),
+        )
         self._only_route = source.only_route
         self._lease_type: type[BaseLease] = AsyncLease if self._asynchronous else Lease
         self._sites = Sites()
@@ -93,14 +105,27 @@ class BasePool:
         return self._config.settings
 
     @property
+    def name(self) -> str:
+        """What diagnoses and metrics call this pool."""
+        return self._config.name
+
+    @property
     def closed(self) -> bool:
         return self._closed
 
     def stats(self) -> Stats:
         """A snapshot of this process's pool. Safe from any thread."""
-        engine = self._running()
-        with engine.lock:
-            return explain.snapshot(engine, self._sites, monotonic())
+        return reporting.stats(self._running())
+
+    def report(self, window: float = WINDOW) -> Report:
+        """The evidence of the last `window` seconds, in a form that merges across processes."""
+        if isinstance(window, bool) or not (isinstance(window, int | float) and 0 < window <= LONGEST_WINDOW):
+            raise ConfigError(f"window is {window!r}; set it to seconds above 0 and up to {LONGEST_WINDOW:g}")
+        return self._running().report(window)
+
+    def diagnose(self, window: float = WINDOW) -> list[Finding]:
+        """Why requests have waited in the last `window` seconds, worst first. Safe from any thread."""
+        return diagnose(self.report(window))
 
     def resize(self, budget: int | None = None, /, **limits: Unpack[SizeArguments]) -> None:
         """Change limits while running. Shrinking closes idle connections now, and others at their release."""
@@ -118,8 +143,8 @@ class BasePool:
     ) -> Any:
         """Hold a connection for a block. DB-API drivers commit at its end, or roll back on an exception."""
         frame = _getframe(1)
-        site = self._sites.known.get((id(frame.f_code), frame.f_lasti))
-        if site is None or site.passes_on:
+        site = self._sites.latest.get(frame.f_lasti)
+        if site is None or site.code is not frame.f_code:
             site = self._sites.find(frame)
         route = self._only_route
         if route is None:

@@ -11,13 +11,21 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol
+from weakref import ref
 
 from forebay._core import Reason
-from forebay._errors import Error, refusals
+from forebay._errors import Error, Overloaded, refusals
+from forebay._observe.ledger import Ledger, Queue
+from forebay._observe.sites import Site
+from forebay._observe.ticks import Served, Wait
+from forebay._pool import checkout
 from forebay._pool.lease import AsyncLease, BaseLease, Lease
 from forebay._pool.patience import AsyncPatientLease, PatientLease, visits
 from forebay._pool.pooled import Pooled
 from forebay._tenancy.context import ScopedName, current
+
+if TYPE_CHECKING:
+    from forebay._pool.engine import Engine
 
 
 @dataclass(eq=False, slots=True)
@@ -68,6 +76,8 @@ class Scope:
     Its leases write to it without a lock. Only `open` steers anything, and a set's steps are atomic.
     """
 
+    is_request = False  # somebody waits for its answer, as nobody does for a job's
+
     def __init__(self) -> None:
         visits.add(Scope)  # for good: an expired name can turn up at any later time
         self.tenant: str | None = None
@@ -79,6 +89,8 @@ class Scope:
         self.open: set[object] = set()  # the tokens of the leases that it holds or waits for
         self.active_at = 0.0  # when the last of them ended
         self.ended = False
+        self.longest = -1.0  # of its holds
+        self.longest_at: tuple[Ledger, Site] | None = None
         self._name: ScopedName | None = None
         self._current: str | None = None  # kept between steps, as a stream may be inside a `tenant` block
 
@@ -101,9 +113,30 @@ class Scope:
 
     def end(self) -> None:
         self.ended = True
+        if self.longest_at is not None:
+            (ledger, site), self.longest_at = self.longest_at, None
+            account = self.leases, self.held, self.in_database, self.waited, self.longest, len(self.tenants)
+            ledger.tick.served.append(Served(site, self.route, self.is_request, *account))
         self.refusals.clear()
         if self._name is not None:
             self._name.live = None
+
+    @contextmanager
+    def at_gate(self, engine: Engine, gate: Queue) -> Iterator[None]:
+        """Around the wait of a request that the gate did not admit at once, and its refusal."""
+        ledger, wait = engine.ledger, Wait(None, 0, monotonic(), self.tenant, "gate")
+        if not engine.runtime.is_elsewhere():
+            engine.start()
+        ledger.gates.add(gate)
+        ledger.note_depth(gate.waiting + engine.scheduler.queue.size)
+        try:
+            yield
+        except Overloaded:
+            wait.refusal = "shed"
+            engine.counters.gate_shed += 1
+            raise
+        finally:
+            checkout.end_wait(engine, wait, monotonic())
 
     @staticmethod
     def _switch(tenant: str | None, scope: Scope | None, latest: list[Error] | None) -> None:
@@ -127,6 +160,7 @@ class _Counted(BaseLease):
         scope = self.scope
         scope.open.add(self.token)
         scope.leases += 1
+        pooled.scope = ref(scope)
         if self.route is None and not scope.ended:
             scope.tenants.add(self.tenant)
         return handle
@@ -154,11 +188,14 @@ class _Counted(BaseLease):
     def _close_account(self) -> None:
         pooled = self.pooled
         if pooled is not None:
-            self.pooled = None  # type: ignore[misc]
+            self.pooled = pooled.scope = None  # type: ignore[misc]
             scope = self.scope
             scope.active_at = now = monotonic()
             scope.open.discard(self.token)
-            scope.held += now - pooled.taken_at
+            held = now - pooled.taken_at
+            scope.held += held
+            if held > scope.longest:
+                scope.longest, scope.longest_at = held, (self.engine.ledger, self.site)
             if self.link.clocked:
                 scope.in_database += self.link.in_database(now)
 

@@ -1,0 +1,3 @@
+"""Figures that several diagnoses share."""
+
+IDLE_TRANSACTION = 1.0

@@ -1,0 +1,185 @@
+"""The raw record of about a tenth of a second, and how such records become a `Period`."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from forebay._core import Route
+from forebay._observe.histogram import BOUNDS, Histogram
+from forebay._observe.report import Counts, Period, Usage, Waits, top_usage
+from forebay._observe.sites import Site
+
+TICK = 0.1
+BRIEF = BOUNDS[0]  # a hold this short is only counted
+NOTICEABLE = 0.005  # a wait this long has delayed its request
+# What can hold a request up without the pool being short of anything.
+NOT_QUEUEING = frozenset({"connect", "outage", "lookup", "drain", "background"})
+
+
+@dataclass(eq=False, slots=True)
+class Tally:
+    """The leases of one site and one route that ended in one tick."""
+
+    site: Site
+    route: Route
+    background: bool
+    brief: int = 0
+    longer: int = 0
+    had_waited: int = 0
+    held: float = 0.0
+    in_database: float = 0.0
+    longest: float = 0.0
+
+
+@dataclass(eq=False, slots=True)
+class Wait:
+    """A checkout that found no connection ready."""
+
+    site: Site | None  # None at the gate
+    owner: int  # a thread's ident or a task's id
+    started: float
+    tenant: str | None = None
+    cause: str = "connect"
+    seconds: float = 0.0
+    refusal: str | None = None  # "timeout", "shed" or "unavailable"
+    outer: Site | None = None  # of a lease that its owner holds meanwhile
+
+    @property
+    def delayed(self) -> bool:
+        return self.refusal is not None or self.seconds >= NOTICEABLE
+
+
+class Served(NamedTuple):
+    """A request or task that has ended."""
+
+    site: Site  # of its longest hold
+    route: str | None
+    is_request: bool
+    leases: int
+    held: float
+    in_database: float
+    waited: float
+    longest: float
+    tenants: int
+
+
+@dataclass(eq=False, slots=True)
+class Tick:
+    serial: int
+    start: float
+    counts: tuple[int, ...]  # the pool's counters at its start
+    waiting: int  # and the length of the queues
+    peak_waiting: int = 0
+    strained: bool = False
+    next: Tick | None = None
+    tallies: list[Tally] = field(default_factory=list)
+    holds: list[float] = field(default_factory=list)  # all but the brief
+    waits: list[Wait] = field(default_factory=list)
+    connects: list[float] = field(default_factory=list)
+    served: list[Served] = field(default_factory=list)
+    sightings: list[Usage] = field(default_factory=list)  # more about a site
+
+
+class _Accounts(defaultdict[str, "defaultdict[str, Any]"]):
+    """The fields of a `Usage` for each name."""
+
+    def __init__(self) -> None:
+        super().__init__(lambda: defaultdict(int))
+
+    def top(self, more: Iterable[Usage] = ()) -> tuple[Usage, ...]:
+        names = sorted(self, key=lambda name: -self[name]["held"] - self[name]["waited"])[:64]
+        return top_usage([[Usage(name, **self[name]) for name in names], more])
+
+
+def tenant_of(route: Route) -> str | None:
+    return None if route.central else route.tenant or None
+
+
+def summarize(ticks: Sequence[Tick], now: float, counts: tuple[int, ...]) -> Period:
+    """Only reads. The last tick may still be growing, and then ends with `now` and `counts`."""
+    if not ticks:
+        return Period()
+    sites, tenants = _Accounts(), _Accounts()
+    brief = unwaited = 0
+    held = in_database = 0.0
+    for tally in [tally for tick in ticks for tally in tick.tallies]:
+        short, leases, slow = tally.brief, tally.brief + tally.longer, tally.had_waited
+        brief, unwaited = brief + short, unwaited + leases - slow
+        held, in_database = held + tally.held, in_database + tally.in_database
+        tenant = tenant_of(tally.route)
+        for account in (sites[tally.site.name], tenants[tenant]) if tenant else (sites[tally.site.name],):
+            account["leases"] += leases
+            account["held"] += tally.held
+            account["in_database"] += tally.in_database
+            account["background"] += leases * tally.background
+            account["longest_hold"] = max(account["longest_hold"], tally.longest, tally.held / (leases or 1))
+    waits = [wait for tick in ticks for wait in tick.waits]
+    causes = _add_waits(waits, sites, tenants)
+    routes = _add_served([served for tick in ticks for served in tick.served], sites)
+    hold = Histogram.of([hold for tick in ticks for hold in tick.holds], zeros=brief)
+    ends = [(tick.next.start, tick.next.counts) if tick.next else (now, counts) for tick in ticks]
+    changes = (map(int.__sub__, end, tick.counts) for tick, (_, end) in zip(ticks, ends, strict=True))
+    return Period(
+        seconds=sum(max(0.0, end - tick.start) for tick, (end, _) in zip(ticks, ends, strict=True)),
+        counts=Counts(*map(sum, zip(*changes, strict=True))),
+        wait=Histogram.of([wait.seconds for wait in waits if wait.site], zeros=unwaited),
+        hold=replace(hold, sum=held, max=max(hold.max, held / (hold.count or 1))),
+        connect=Histogram.of([seconds for tick in ticks for seconds in tick.connects]),
+        in_database=in_database,
+        sites=sites.top(sighting for tick in ticks for sighting in tick.sightings),
+        routes=routes.top(),
+        tenants=tenants.top(),
+        waits=causes,
+        peak_waiting=max(tick.peak_waiting for tick in ticks),
+        surge=max(0, *(tick.peak_waiting - tick.waiting for tick in ticks)),
+    )
+
+
+def _add_waits(waits: list[Wait], sites: _Accounts, tenants: _Accounts) -> tuple[Waits, ...]:
+    causes: defaultdict[str, list[Wait]] = defaultdict(list)
+    for wait in waits:
+        causes[wait.cause].append(wait)
+        delayed = wait.cause not in NOT_QUEUEING and wait.delayed
+        if wait.tenant:
+            account = tenants[wait.tenant]
+            account["waited"] += wait.seconds
+            account["delayed"] += delayed
+        if wait.site is not None:
+            account = sites[wait.site.name]
+            account["waited"] += wait.seconds
+            account["delayed"] += delayed
+            if wait.outer is not None:
+                sites[wait.outer.name]["nested"] += wait.seconds
+                sites[wait.outer.name]["inner_site"] = wait.site.name
+    found = []
+    for cause, same in causes.items():
+        refusals = Counter(wait.refusal for wait in same if wait.refusal)
+        seconds, delayed_count = sum(wait.seconds for wait in same), sum(wait.delayed for wait in same)
+        found.append(Waits(cause, len(same), seconds, delayed_count, refusals["timeout"], refusals["shed"]))
+    return tuple(found)
+
+
+def _add_served(ended: list[Served], sites: _Accounts) -> _Accounts:
+    routes = _Accounts()
+    pairs: defaultdict[tuple[str, str], float] = defaultdict(float)
+    for site, route, is_request, leases, held, in_database, waited, longest, tenants in ended:
+        account = sites[site.name]
+        account["requests"] += is_request
+        if tenants > account["tenants_a_request"]:
+            account["tenants_a_request"] = tenants
+        if route is not None:
+            pairs[site.name, route] += held
+            account = routes[route]
+            account["requests"] += is_request
+            account["leases"] += leases
+            account["held"] += held
+            account["in_database"] += in_database
+            account["waited"] += waited
+            account["longest_hold"] = max(account["longest_hold"], longest)
+            account["tenants_a_request"] = max(account["tenants_a_request"], tenants)
+    for name, route in sorted(pairs, key=pairs.__getitem__):  # the heaviest comes last, and stays
+        sites[name]["route"], routes[route]["site"] = route, name
+    return routes

@@ -1,0 +1,74 @@
+"""Asking a server how full it is, which tells a pool that is too small from a server that is.
+
+It takes no slot of its own. The question rides on a connect, or on a checkout that is slow anyway.
+"""
+
+from __future__ import annotations
+
+from math import inf
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from forebay._drivers.link import Link
+from forebay._drivers.mysql import MysqlLink
+from forebay._drivers.postgres import PostgresLink
+from forebay._observe.report import TOP, ServerUse
+from forebay._pool.reporting import server_of
+from forebay._tenancy.urls import Address
+
+if TYPE_CHECKING:
+    from forebay._pool.engine import Engine
+
+OFTEN, SELDOM = 5.0, 25.0  # seconds between questions to one server: while requests wait, and otherwise
+
+# Any role sees the database and the user of every session, which is all that this needs.
+_POSTGRESQL = (
+    "SELECT pg_catalog.current_setting('max_connections')::int"
+    " - pg_catalog.current_setting('superuser_reserved_connections')::int"
+    " - coalesce(pg_catalog.current_setting('reserved_connections', true)::int, 0), count(*)"
+    " FROM pg_catalog.pg_stat_get_activity(NULL) WHERE datid IS NOT NULL AND usesysid IS NOT NULL"
+    " AND leader_pid IS NULL"
+)
+
+
+def claim(engine: Engine, address: Address, every: float, now: float) -> bool:
+    """Whether the caller should ask now. If so, nobody else will for a while."""
+    asked_at, server = engine.ledger.survey_at, address.login.server
+    if now - asked_at.get(server, -inf) < every or address.login.family == "sqlite":
+        return False
+    if server not in asked_at and len(asked_at) >= TOP:
+        for stale in [other for other, at in asked_at.copy().items() if now - at > 2 * SELDOM]:
+            asked_at.pop(stale, None)
+            engine.ledger.servers.pop(stale, None)
+        if len(asked_at) >= TOP:
+            return False
+    asked_at[server] = now
+    return True
+
+
+async def ask(engine: Engine, link: Link, address: Address, deadline: float) -> None:
+    """Raises only if the link has failed. A server may well refuse to say."""
+    try:
+        use = await _use(link, address, deadline)
+    except TimeoutError:
+        raise
+    except Exception:
+        await link.ping(deadline)
+        return
+    if use is not None:
+        engine.ledger.servers[address.login.server] = monotonic(), ServerUse(server_of(address), *use)
+
+
+async def _use(link: Any, address: Address, deadline: float) -> tuple[int, int] | None:
+    if isinstance(link, PostgresLink) and link.pooler is None:  # a pooler's server is not ours to fill
+        [(limit, used)] = await link.rows(_POSTGRESQL, deadline)
+    elif isinstance(link, MysqlLink):
+        [(limit,)] = await link.bounded(link._rows("SELECT @@max_connections"), deadline)
+        [(_, used)] = await link.bounded(link._rows("SHOW GLOBAL STATUS LIKE 'Threads_connected'"), deadline)
+    elif address.login.family == "mongodb":
+        status = await link._command({"serverStatus": 1, "metrics": 0, "wiredTiger": 0}, None, deadline)
+        used = status["connections"]["current"]
+        limit = used + status["connections"]["available"]
+    else:
+        return None
+    return int(limit), int(used)
