@@ -1,17 +1,20 @@
 """What a proxy was told. Fields have the names of PgBouncer's settings; a time or a limit of 0 is none."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field, fields, replace
+from typing import Literal
 
 from forebay._proxy.hba import Rule
+from forebay._proxy.records import Destination, Mode, Rules
+from forebay._tenancy.urls import PLACEHOLDER
 
-Mode = Literal["session", "transaction", "statement"]
 SslMode = Literal["disable", "allow", "prefer", "require", "verify-ca", "verify-full"]
+ChannelBinding = Literal["disable", "prefer", "require"]
 AuthType = Literal["scram-sha-256", "md5", "plain", "cert", "hba", "trust", "any"]
 
 CONSOLE = "pgbouncer"
 FALLBACK = "*"
+LONGEST_NAME = 63  # in bytes; PostgreSQL cuts longer names, so that two could mean the same
 AUTH_QUERY = (
     "SELECT rolname, CASE WHEN rolvaliduntil < pg_catalog.now() THEN NULL ELSE rolpassword END "
     "FROM pg_catalog.pg_authid WHERE rolname = $1 AND rolcanlogin"
@@ -27,6 +30,10 @@ class Tls:
     protocols: str = "secure"
     ciphers: str = "default"
 
+    @property
+    def is_required(self) -> bool:
+        return self.sslmode not in ("disable", "allow", "prefer")
+
 
 @dataclass(frozen=True, slots=True)
 class Database:
@@ -35,7 +42,7 @@ class Database:
     name: str
     host: str = ""  # a name, an address, or the directory of a Unix socket
     port: int = 5432
-    dbname: str = ""  # empty: the name that the client gave
+    dbname: str = ""  # empty: the name that the client gave, for which {tenant} also stands
     user: str = ""  # empty: the client's own
     password: str = field(default="", repr=False)
     auth_user: str | None = None
@@ -47,7 +54,7 @@ class Database:
     max_db_connections: int | None = None
     max_db_client_connections: int | None = None
     connect_query: str = ""
-    parameters: tuple[tuple[str, str], ...] = ()  # sent to the server in the startup packet
+    parameters: tuple[tuple[str, str], ...] = ()  # defaults for its clients
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,27 +66,6 @@ class User:
     reserve_pool_size: int | None = None
     max_user_connections: int | None = None
     max_user_client_connections: int | None = None
-
-
-class Backend(NamedTuple):
-    """Where a client's statements run, and as whom. Only clients with equal backends may share a socket."""
-
-    host: str
-    port: int
-    dbname: str
-    user: str
-    tls: Tls
-    connect_query: str
-    parameters: tuple[tuple[str, str], ...]
-
-
-class Allowance(NamedTuple):
-    """The mode and the hard caps of one pair of database and server user."""
-
-    mode: Mode
-    pool_size: int  # for the pair, its reserve included
-    max_db_connections: int
-    max_user_connections: int
 
 
 @dataclass(frozen=True)
@@ -102,6 +88,8 @@ class ProxyConfig:
     metrics_addr: str = "127.0.0.1"
     metrics_port: int = 0
     shutdown_timeout: float = 30
+    client_stall_timeout: float = 10
+    server_channel_binding: ChannelBinding = "prefer"
 
     listen_addr: tuple[str, ...] = ()
     listen_port: int = 6432
@@ -128,6 +116,7 @@ class ProxyConfig:
     auth_type: AuthType = "md5"
     auth_file: str = ""
     auth_hba_file: str = ""
+    auth_salt_file: str = ""
     auth_user: str = ""
     auth_dbname: str = ""
     auth_query: str = AUTH_QUERY
@@ -146,8 +135,6 @@ class ProxyConfig:
     max_prepared_statements: int = 200
     ignore_startup_parameters: tuple[str, ...] = ()
     application_name_add_host: bool = False
-    disable_pqexec: bool = False
-    server_reset_query: str = "DISCARD ALL"
 
     server_lifetime: float = 3600  # 0 is the exception: a socket is used once
     server_idle_timeout: float = 600
@@ -157,37 +144,49 @@ class ProxyConfig:
     query_timeout: float = 0
     query_wait_timeout: float = 120
     idle_transaction_timeout: float = 0
-    transaction_timeout: float = 0
-    autodb_idle_timeout: float = 3600
 
     def database(self, name: str) -> Database | None:
         """The entry for the name that a client gave."""
         if name != FALLBACK and (entry := self.databases.get(name)) is not None:
             return entry
-        fallback = self.databases.get(FALLBACK)
-        return fallback and replace(fallback, name=name)
+        if (fallback := self.databases.get(FALLBACK)) is None:
+            return None
+        dbname = (fallback.dbname or PLACEHOLDER).replace(PLACEHOLDER, name)
+        return replace(fallback, name=name, dbname=dbname) if len(dbname.encode()) <= LONGEST_NAME else None
 
-    def backend(self, database: Database, user: str) -> Backend:
-        return Backend(
+    def destination(self, database: Database, server_user: str, credentials: object = None) -> Destination:
+        own = self.users.get(server_user, _ANYONE)
+        size = first_given(own.pool_size, database.pool_size, self.default_pool_size)
+        reserve = first_given(own.reserve_pool_size, database.reserve_pool_size, self.reserve_pool_size)
+        return Destination(
+            database.name,
             database.host or self.unix_socket_dir,
             database.port,
             database.dbname or database.name,
-            database.user or user,
-            self.server_tls,
+            server_user,
             database.connect_query,
-            database.parameters,
+            mode=own.pool_mode or database.pool_mode or self.pool_mode,
+            pool_size=size and size + reserve,
+            max_db_connections=first_given(database.max_db_connections, self.max_db_connections),
+            max_user_connections=first_given(own.max_user_connections, self.max_user_connections),
+            listed=database.name in self.databases,
+            credentials=credentials,
         )
 
-    def allowance(self, database: Database, user: str) -> Allowance:
-        own = self.users.get(database.user or user, _ANYONE)
-        size = first_given(own.pool_size, database.pool_size, self.default_pool_size)
-        reserve = first_given(own.reserve_pool_size, database.reserve_pool_size, self.reserve_pool_size)
-        return Allowance(
-            own.pool_mode or database.pool_mode or self.pool_mode,
-            size and size + reserve,
-            first_given(database.max_db_connections, self.max_db_connections),
-            first_given(own.max_user_connections, self.max_user_connections),
-        )
+    def most_clients_of(self, user: str) -> int:
+        own = self.users.get(user, _ANYONE)
+        return first_given(own.max_user_client_connections, self.max_user_client_connections)
+
+    def rules(self) -> Rules:
+        given = {rule.name: getattr(self, rule.name) for rule in fields(Rules) if hasattr(self, rule.name)}
+        given["max_prepared_statements"] = self.max_prepared_statements or ProxyConfig.max_prepared_statements
+        given["max_packet_size"] = self.max_packet_size or ProxyConfig.max_packet_size
+        return Rules(**given)
+
+    @property
+    def asks_servers(self) -> bool:
+        """Whether `auth_query` may bring users that `auth_file` lacks."""
+        return bool(self.auth_user) or any(database.auth_user for database in self.databases.values())
 
 
 _ANYONE = User()

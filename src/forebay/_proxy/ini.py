@@ -1,0 +1,222 @@
+"""Reads a `pgbouncer.ini`, with the files that it names."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from math import inf
+from pathlib import Path
+from typing import Any
+
+from forebay._errors import ConfigError
+from forebay._proxy import settings
+from forebay._proxy.config import CONSOLE, FALLBACK, Database, ProxyConfig, Tls, User
+from forebay._proxy.files import Line, read_lines
+from forebay._proxy.hba import read_rules
+from forebay._proxy.passwords import Password, read_auth_file
+
+OPEN_ENDED_BUDGET = 90  # below what a PostgreSQL with default settings accepts
+_DEEPEST_INCLUDE = 10
+_SECTION = re.compile(r"\[\s*(.*?)\s*\]\s*([;#].*)?")
+_ENTRY = re.compile(r'(?:"((?:[^"]|"")+)"|([^\s="]+))\s*=\s*(.*)')
+_PAIR = re.compile(r"(\w+)\s*=\s*(?:'((?:[^']|'')*)'|([^\s']\S*))(?:\s+|$)")
+
+
+def read_ini(path: str, overrides: Mapping[str, Any]) -> ProxyConfig:
+    """`overrides` come from the command line, and win."""
+    reading = _Reading()
+    for line in _with_includes(path):
+        reading.take(line)
+    if "pgbouncer" not in reading.sections:
+        raise ConfigError(f"{path} has no [pgbouncer] section; add one, with auth_type and auth_file")
+    return reading.config(path, overrides)
+
+
+def _with_includes(path: str, chain: tuple[Line, ...] = ()) -> Iterator[Line]:
+    for line in read_lines(path, chain[-1] if chain else None):
+        if not (include := re.fullmatch(r"%include\s+(.+)", line.text, re.IGNORECASE)):
+            yield line
+        elif len(chain) == _DEEPEST_INCLUDE or Path(include[1]) in {Path(at.path) for at in (*chain, line)}:
+            raise line.error(f"%include runs in a circle, or over {_DEEPEST_INCLUDE} deep; remove this one")
+        else:
+            yield from _with_includes(include[1], (*chain, line))
+
+
+class _Reading:
+    def __init__(self) -> None:
+        self.sections: list[str] = []
+        self.values: dict[str, Any] = {}
+        self.places: dict[str, Line] = {}
+        self.databases: dict[str, Database] = {}
+        self.database_places: dict[str, Line] = {}
+        self.users: dict[str, User] = {}
+        self.notes: dict[str, str] = {}
+
+    def take(self, line: Line) -> None:
+        if header := _SECTION.fullmatch(line.text):
+            if header[1].lower() not in ("pgbouncer", "databases", "users", "peers"):
+                raise line.error("unknown section; the sections are [databases], [users] and [pgbouncer]")
+            self.sections.append(header[1].lower())
+            return
+        if not (entry := _ENTRY.fullmatch(line.text)):
+            raise line.error("write name = value, or start the line with ; to make it a comment")
+        if not self.sections:
+            raise line.error("this line belongs to no section; put it below [databases] or [pgbouncer]")
+        name, text = entry[2] or entry[1].replace('""', '"'), entry[3]
+        match self.sections[-1]:
+            case "databases":
+                self._take_database(line, name, text)
+            case "users":
+                self.users[name] = User(**self._read(line, _pairs(line, text), settings.USER))
+            case "peers":
+                self.notes.setdefault("peers", f"{line}: [peers] is not supported, and is ignored")
+            case _:
+                self.values |= self._read(line, {name.lower(): text}, settings.GENERAL)
+                self.places[name.lower()] = line
+
+    def _take_database(self, line: Line, name: str, text: str) -> None:
+        if name == CONSOLE:
+            raise line.error(f"{CONSOLE} is the console's name; call this entry something else")
+        pairs = _pairs(line, text)
+        parameters = tuple((key, pairs.pop(key)) for key in settings.SERVER_PARAMETERS if key in pairs)
+        database = Database(name, parameters=parameters, **self._read(line, pairs, settings.DATABASE))
+        if "," in database.host:
+            raise line.error("a list of hosts is not supported; give one host, or one name for them all")
+        if name in self.databases:
+            self.notes[str(line)] = f"{line}: this entry replaces the one at {self.database_places[name]}"
+        self.databases[name], self.database_places[name] = database, line
+
+    def _read(self, line: Line, pairs: dict[str, str], readers: dict[str, settings.Reader]) -> dict[str, Any]:
+        values = {}
+        for given, text in pairs.items():
+            name = settings.ALIASES.get(given, given)
+            if name in readers:
+                try:
+                    values[name] = readers[name](text)
+                except ValueError as expected:
+                    raise line.error(_bad_value(name, text, expected)) from None
+            elif name in settings.IGNORED:
+                reason = settings.IGNORED[name]
+                self.notes.setdefault(name, f"{line}: {name} is not supported, and is ignored: {reason}")
+            elif name not in settings.GUARDS:
+                mend = settings.suggestion(name, readers)
+                if "password" in pairs and "?" not in mend:  # it may be the tail of the password
+                    raise line.error("a setting is unknown; put a value that holds spaces in single quotes")
+                raise line.error(f"unknown setting {name!r}, which may be meant to keep someone out; {mend}")
+            elif text not in ("", "0"):
+                raise line.error(
+                    f"{name} is not supported, and to ignore it would weaken security; remove it"
+                )
+        return values
+
+    def config(self, path: str, overrides: Mapping[str, Any]) -> ProxyConfig:
+        values = {**self.values, **overrides}
+        config = assemble(values, databases=self.databases, users=self.users, conffile=path)
+        if config.auth_file:
+            config = replace(config, passwords=read_auth_file(config.auth_file, self.places.get("auth_file")))
+        if config.auth_type == "hba" and config.auth_hba_file:
+            config = replace(config, hba=read_rules(config.auth_hba_file, self.places.get("auth_hba_file")))
+        elif config.auth_hba_file:
+            self.notes["hba"] = "auth_hba_file is ignored, since auth_type is not hba"
+        self._check(config)
+        if "max_connections" not in values:
+            budget, origin = derived_budget(config)
+            self.notes["budget"] = f"the budget is {budget} sockets, {origin}; set it with --max-connections"
+            config = replace(config, max_connections=budget)
+        return replace(config, notes=tuple(self.notes.values()))
+
+    def _check(self, config: ProxyConfig) -> None:
+        for name, database in config.databases.items():
+            line = self.database_places[name]
+            if config.auth_type == "any" and not database.user:
+                raise line.error("with auth_type = any, each database needs user=; add it")
+            if not (database.host or config.unix_socket_dir):
+                raise line.error("with an empty unix_socket_dir, each database needs host=; add it")
+            try:
+                Password(database.password)
+            except ValueError as problem:
+                raise line.error(str(problem)) from None
+        check_login(config, self.places.get("auth_type"))
+        if not (config.passwords or config.asks_servers or config.auth_type == "any"):
+            self.notes["users"] = "no user can log in: auth_file names none, and auth_user is not set"
+
+
+def check_login(config: ProxyConfig, line: Line | None) -> None:
+    error = line.error if line else ConfigError
+    if config.auth_type == "hba" and not config.auth_hba_file:
+        raise error("auth_type = hba needs auth_hba_file; add it")
+    by_certificate = config.auth_type == "cert" or any(rule.method == "cert" for rule in config.hba)
+    if by_certificate and not config.client_tls.sslmode.startswith("verify"):
+        raise error("login by cert needs client_tls_sslmode = verify-full; set it")
+
+
+def read_overrides(given: Mapping[str, str]) -> dict[str, Any]:
+    """Settings from the command line."""
+    values = {}
+    for name, text in given.items():
+        if name not in settings.GENERAL:
+            raise ConfigError(
+                f"the proxy has no setting {name!r}; {settings.suggestion(name, settings.GENERAL)}"
+            )
+        try:
+            values[name] = settings.GENERAL[name](text)
+        except ValueError as expected:
+            raise ConfigError(_bad_value(name, text, expected)) from None
+    return values
+
+
+def assemble(values: Mapping[str, Any], **parts: Any) -> ProxyConfig:
+    """A configuration from settings by their names in [pgbouncer]."""
+    plain = {name: value for name, value in values.items() if "_tls_" not in name}
+    for side in ("client_tls", "server_tls"):
+        given = {name.removeprefix(f"{side}_"): values[name] for name in values if name.startswith(side)}
+        default: Tls = getattr(ProxyConfig, side)
+        plain[side] = replace(default, **given)
+    return ProxyConfig(**plain, **parts)
+
+
+def derived_budget(config: ProxyConfig) -> tuple[int, str]:
+    """The most sockets that the file's own limits allow, so that the budget takes none away."""
+    users = list(config.passwords)
+    rooms: dict[str | None, float] = {}  # by server user; None stands for those that auth_query may bring
+    named, by_database = 0.0, 0.0
+    for database in config.databases.values():
+        anyone = not database.user and bool(database.auth_user or config.auth_user)
+        room = inf if anyone else 0.0
+        if anyone:
+            rooms[None] = inf
+        for user in [database.user] if database.user else users:
+            size = inf if database.name == FALLBACK else config.destination(database, user).pool_size or inf
+            rooms[user] = rooms.get(user, 0) + size
+            room += size
+        limits = config.destination(database, "")
+        if database.name != FALLBACK:
+            room = min(room, limits.max_db_connections or inf)
+        by_database += room
+        named += limits.pool_size if room == inf else room
+    anywhere = Database(FALLBACK)
+    by_user = sum(
+        min(room, config.destination(anywhere, user).max_user_connections or inf) if user else inf
+        for user, room in rooms.items()
+    )
+    most = min(by_user, by_database)
+    if most == inf:
+        return int(min(max(named, OPEN_ENDED_BUDGET), 1_000_000)), "since the file's limits set no total"
+    return int(min(max(most, 1), 1_000_000)), "the most that the file's limits allow"
+
+
+def _pairs(line: Line, text: str) -> dict[str, str]:
+    pairs, at = {}, 0
+    while at < len(text) and text[at] not in ";#":
+        if not (pair := _PAIR.match(text, at)):
+            raise line.error(
+                "write key=value pairs with spaces between them, and single quotes around a value with spaces"
+            )
+        pairs[pair[1].lower()], at = pair[3] or pair[2].replace("''", "'"), pair.end()
+    return pairs
+
+
+def _bad_value(name: str, text: str, expected: ValueError) -> str:
+    if name == "auth_type" and text.lower() in ("pam", "ldap"):
+        return f"auth_type = {text} is not supported, and to ignore it would weaken security; use {expected}"
+    shown = repr(text) if re.fullmatch(r"[\w .,-]{0,40}", text) else "not valid"
+    return f"{name} is {shown}; set it to {expected}"
