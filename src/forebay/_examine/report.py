@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Self
+
+from forebay._observe.finding import Finding
 
 Cell = str | int | float | None
 
 FORMAT_VERSION = 1
+MOST_ROWS = 15
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +19,10 @@ class Table:
     columns: tuple[str, ...]
     rows: list[tuple[Cell, ...]]
     omitted: int = 0  # rows of less weight, left out
+
+    @classmethod
+    def top(cls, title: str, columns: tuple[str, ...], rows: list[tuple[Cell, ...]]) -> Self:
+        return cls(title, columns, rows[:MOST_ROWS], max(0, len(rows) - MOST_ROWS))
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +46,7 @@ class Examination:
     server: str
     seconds: float  # between the two readings of the server's counters
     tables: list[Table] = field(default_factory=list)
-    findings: list[Any] = field(default_factory=list)  # worst first
+    findings: list[Finding] = field(default_factory=list)  # worst first
     advice: list[Advice] = field(default_factory=list)
     unseen: list[Unseen] = field(default_factory=list)
 

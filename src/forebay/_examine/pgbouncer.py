@@ -1,0 +1,117 @@
+"""The console of PgBouncer or of forebay proxy. Columns vary with the version, so they are read by name."""
+
+import time
+from collections import Counter
+from contextlib import closing
+
+from forebay._examine.limits import Limit
+from forebay._examine.pressure import add_limits
+from forebay._examine.report import Cell, Examination, Table
+from forebay._examine.secrets import without_secrets
+from forebay._examine.sessions import count_of
+from forebay._examine.visit import DOCTOR, PostgresVisit, Row, ServerError, ServerFull
+from forebay._observe.finding import Finding
+from forebay._tenancy.urls import Address
+
+CONSOLE = "pgbouncer"
+
+LONG_WAIT = 0.1
+_SLOW_TRANSACTION = 0.5
+_MOSTLY_OUTSIDE = 0.25  # the share of a transaction's time that its statements take
+_SHORT_PAUSE = 0.02  # round trips alone can leave this much between statements
+_POOL_COLUMNS = ("database", "user", "pool_mode", "cl_active", "cl_waiting", "sv_active", "sv_idle")
+_CONNECTED = ("sv_active", "sv_idle", "sv_used", "sv_tested")
+_TOTALS = ("total_xact_count", "total_xact_time", "total_query_time")
+
+
+def examine(address: Address, seconds: float) -> Examination:
+    with closing(_log_in(address)) as visit:
+        [version] = visit.rows("show version")
+        before, started = visit.rows("show stats"), time.monotonic()
+        queued = {_key(pool) for pool in visit.rows("show pools") if pool.get("cl_waiting")}
+        time.sleep(seconds)
+        after, elapsed = visit.rows("show stats"), time.monotonic() - started
+        pools = [pool for pool in visit.rows("show pools") if pool["database"] != CONSOLE]
+        databases = {row["name"]: row for row in visit.rows("show databases")}
+        config = {row["key"]: row["value"] for row in visit.rows("show config")}
+        everyone = visit.rows("show clients")
+    found = Examination(str(version["version"]), address.login.server, elapsed)
+    if most := int(config.get("max_client_conn", 0)):
+        limit = Limit("the pooler", "max_client_conn", most, len(everyone))
+        add_limits(found, [limit], (), "Raise max_client_conn, or make the applications' own pools smaller.")
+    pools.sort(key=lambda pool: (-_wait(pool), -pool.get("cl_active", 0)))
+    rows = [(*map(pool.get, _POOL_COLUMNS), round(_wait(pool), 3)) for pool in pools]
+    found.tables.append(Table.top("Pools", (*_POOL_COLUMNS, "longest wait"), rows))
+    clients = [client for client in everyone if client["database"] != CONSOLE]
+    for title, column in (("application", "application_name"), ("client", "addr")):
+        counts = Counter(without_secrets(c.get(column) or "(none)", address.login) for c in clients)
+        census: list[tuple[Cell, ...]] = [*counts.most_common()]
+        found.tables += [Table.top(f"Clients by {title}", (title, "clients"), census)] * bool(census)
+    earlier, later = ({row["database"]: row for row in stats} for stats in (before, after))
+    findings: dict[str, Finding] = {}
+    for pool in pools:
+        # A burst is what a pooler is for: the queue must be there at both readings, or be old.
+        if _wait(pool) >= (LONG_WAIT if _key(pool) in queued else max(1.0, LONG_WAIT)):
+            name = pool["database"]
+            work = [int(later.get(name, {}).get(n, 0) - earlier.get(name, {}).get(n, 0)) for n in _TOTALS]
+            finding = _why_waiting(pool, databases.get(name, {}), *work)
+            findings.setdefault(finding.code, finding)
+    found.findings += findings.values()
+    return found
+
+
+def _log_in(address: Address) -> PostgresVisit:
+    try:
+        return PostgresVisit(address, DOCTOR)
+    except ServerFull:
+        raise
+    except ServerError as error:
+        if "not allowed" not in str(error):
+            raise
+        raise ServerError(f"{error}. Add the user to stats_users, which lets it read the console") from None
+
+
+def _key(pool: Row) -> tuple[str, str]:
+    return pool["database"], pool["user"]
+
+
+def _wait(pool: Row) -> float:
+    return float(pool.get("maxwait", 0) + pool.get("maxwait_us", 0) / 1e6) if pool.get("cl_waiting") else 0.0
+
+
+def _why_waiting(pool: Row, database: Row, finished: int, held_micros: int, busy_micros: int) -> Finding:
+    waiting, servers = pool["cl_waiting"], sum(pool.get(name, 0) for name in _CONNECTED)
+    figures = {"waiting": waiting, "longest_wait": _wait(pool), "servers": servers, "transactions": finished}
+    queue = (
+        f"The pool of {pool['user']} on {pool['database']} has {count_of(servers, 'server connection')} and"
+        f" {count_of(waiting, 'client')} waiting, for up to {_wait(pool):.1f} s."
+    )
+
+    def finding(code: str, cause: str, remedy: str, price: str) -> Finding:
+        return Finding(code, f"{queue} {cause}", remedy, price, figures)
+
+    held, busy = (micros / 1e6 / max(1, finished) for micros in (held_micros, busy_micros))
+    more = "More connections on the server; check that it has room."
+    if database.get("paused"):
+        return finding("unreachable", "The database is paused.", "RESUME it on the console.", "None.")
+    if 0 < (most := database.get("max_connections", 0)) <= database.get("current_connections", 0):
+        cause = f"The database has all {most} that max_db_connections allows."
+        return finding("server-limit", cause, "Raise max_db_connections, or shorten transactions.", more)
+    if not servers:
+        remedy = "Mend the server or its login; the pooler's log has the error."
+        return finding("unreachable", "The pooler gets no connection to the server.", remedy, "None.")
+    if pool.get("pool_mode") == "session":
+        cause = "In session mode a client keeps its server connection until it disconnects."
+        remedy = f"Raise pool_size to {servers + waiting}, or use pool_mode = transaction."
+        return finding("undersized", cause, remedy, f"{more} Transaction mode keeps no session state.")
+    if finished and busy < _MOSTLY_OUTSIDE * held and held - busy > _SHORT_PAUSE:
+        cause = f"A transaction takes {held * 1000:,.0f} ms, {busy * 1000:,.0f} ms of it in the database."
+        remedy = "Move other work, such as calls to services, out of transactions."
+        return finding("held-outside-database", cause, remedy, "An intermediate state to reconcile.")
+    if not finished or held >= _SLOW_TRANSACTION:
+        cause = f"A transaction takes {held:.1f} s." if finished else "No transaction ended meanwhile."
+        remedy = "Examine the server itself, which shows whether they are running, blocked or left open."
+        return finding("slow-queries", cause, remedy, "None. A larger pool would only hold more of them.")
+    cause = f"Transactions are short ({held * 1000:,.1f} ms), and arrive faster than it can serve them."
+    remedy = f"Raise pool_size above {servers}; forebay tune shows how many the server can put to use."
+    return finding("undersized", cause, remedy, more)
