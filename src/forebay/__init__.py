@@ -20,7 +20,10 @@ from forebay._errors import (
     Unavailable,
     UnknownTenant,
 )
-from forebay._observe.stats import LeaseStats, SiteStats, Stats
+from forebay._fleet import Fleet
+from forebay._observe.finding import Finding
+from forebay._observe.report import Report
+from forebay._observe.stats import LeaseStats, Percentiles, SiteStats, Stats
 from forebay._pool.directory import Directory
 from forebay._pool.owners import AsyncOwnerIndex, Owned, OwnerIndex
 from forebay._pool.pools import AsyncPool, Pool
@@ -35,6 +38,7 @@ __all__ = [
     "AsyncPool",
     "Target",
     "Directory",
+    "Fleet",
     "tenant",
     "current_tenant",
     "carry",
@@ -49,7 +53,10 @@ __all__ = [
     "Stats",
     "LeaseStats",
     "SiteStats",
+    "Percentiles",
     "Holders",
+    "Finding",
+    "Report",
     "Error",
     "AcquireTimeout",
     "ConfigError",

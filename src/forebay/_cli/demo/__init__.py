@@ -1,9 +1,8 @@
 """`forebay demo`: the same load on an LRU of pools and on forebay."""
 
-import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 import click
 
@@ -13,14 +12,14 @@ from forebay._cli.demo.postgres import PostgresSite
 from forebay._cli.demo.report import compare, progress_bar, say
 from forebay._cli.demo.site import TABLE_COUNT, Site
 from forebay._cli.demo.sqlite import SqliteSite
+from forebay._cli.signals import deferred_signals
 from forebay._cli.traffic import tenant_names
 
 BUDGET = 30
-_ENDING_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 def run(url: str | None, seconds: float, tenant_count: int) -> None:
-    with _deferred_signals() as exit_if_signalled:
+    with deferred_signals() as exit_if_signalled:
         site: Site = SqliteSite() if url is None else PostgresSite(url, BUDGET)
         try:
             _race(site, tenant_names(tenant_count), seconds, exit_if_signalled)
@@ -32,23 +31,6 @@ def run(url: str | None, seconds: float, tenant_count: int) -> None:
             with suppress(OSError):  # a closed pipe or terminal must not stop the removal
                 say("Removing the demo's databases.")
             site.remove()
-
-
-@contextmanager
-def _deferred_signals() -> Iterator[Callable[[], None]]:
-    """Act on signals only where asked, so that none cuts a creation or the removal short."""
-    received: list[int] = []
-
-    def exit_if_signalled() -> None:
-        if received:
-            raise SystemExit(128 + received[0])
-
-    with ExitStack() as restore:
-        for number in _ENDING_SIGNALS:
-            previous = signal.signal(number, lambda number, _: received.append(number))
-            restore.callback(signal.signal, number, previous)
-        yield exit_if_signalled
-    exit_if_signalled()
 
 
 def _race(site: Site, tenants: list[str], seconds: float, exit_if_signalled: Callable[[], None]) -> None:
