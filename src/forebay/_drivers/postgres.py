@@ -39,10 +39,11 @@ _SOURCES = (
 _SET_FOR_THE_LOGIN = {"database", "user", "database user", "client"}
 _SET_ON_PURPOSE = {"global", *_SET_FOR_THE_LOGIN}
 # DISCARD ALL, spelt out: that command cannot share a round trip with others.
-_RESET = (
+RESET = (
     "SET SESSION AUTHORIZATION DEFAULT;RESET ROLE;RESET ALL;CLOSE ALL;UNLISTEN *;DEALLOCATE ALL;"
     "DISCARD TEMP;DISCARD SEQUENCES;SELECT WHERE pg_catalog.pg_advisory_unlock_all() IS NULL;"
 )
+_RESET = RESET
 _READ_ONLY_ERROR = "25006"
 _ATTRIBUTES = "target_session_attrs"
 # Servers that have taken writes from this process. One that stops was demoted; any other is a replica.
@@ -166,7 +167,7 @@ class PostgresLink(SocketLink):
         if int(pid) != handshake_pid:  # a pooler makes up the handshake's
             tracked = await self.rows(TRACKED_SETTINGS, deadline)
             self.pooler = Pooler(
-                _RESET.split(";")[:-1], [(name, bytes.fromhex(value).decode()) for name, value in tracked]
+                RESET.split(";")[:-1], [(name, bytes.fromhex(value).decode()) for name, value in tracked]
             )
             self.follow(self.pooler)
 
@@ -193,7 +194,7 @@ class PostgresLink(SocketLink):
             await self.bind_only(binding, deadline)
         elif reset:
             try:
-                await self._bind(_RESET + _set_timeouts(timeouts, self.preset), binding, deadline)
+                await self._bind(RESET + _set_timeouts(timeouts, self.preset), binding, deadline)
             finally:
                 self.forget_session()  # last, because notifications arrive until the reset has run
             if self._refused_write:
