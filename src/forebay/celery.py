@@ -59,6 +59,7 @@ def _begin(task: Any, **_: object) -> None:
     request = task.request
     name = (request.headers or {}).get(HEADER, current_tenant() if request.is_eager else None)
     request.forebay_scope = scope = Scope()
+    scope.route = task.name
     scope.__enter__()  # first, so that a bad header leaves the task with no tenant
     scope.name(None if name is None else name_of(name))
 

@@ -11,7 +11,7 @@ from http import HTTPStatus
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
-from forebay._core import Reason, Ticket
+from forebay._core import Outcome, Reason, Ticket
 from forebay._errors import ConfigError, NoTenant, Overloaded, PoolClosed, Refusal, UnknownTenant
 from forebay._observe.log import logger
 from forebay._pool.pools import BasePool, _check_timeout
@@ -166,6 +166,8 @@ class Middleware(Generic[App]):
 class Exchange(Scope):
     """One request."""
 
+    is_request = True
+
     def __init__(self, middleware: Middleware[Any], request: Request) -> None:
         super().__init__()
         self.request = request
@@ -187,12 +189,14 @@ class Exchange(Scope):
         self._middleware._follow_resize()
         self._ticket = ticket = self._gate.ask(self.tenant, wake)
         try:
-            if ticket.outcome is None:
-                await self._wait(ticket, wait)
-                self._queued += monotonic() - ticket.arrived_at
-                if self.is_unwanted():
-                    raise Overloaded("the client left while its request waited")
-            self._gate.check(ticket)
+            if ticket.outcome is not Outcome.GRANTED:
+                with self.at_gate(self._middleware._pool._running(), self._gate):
+                    if ticket.outcome is None:
+                        await self._wait(ticket, wait)
+                        self._queued += monotonic() - ticket.arrived_at
+                        if self.is_unwanted():
+                            raise Overloaded("the client left while its request waited")
+                    self._gate.check(ticket)
             if self._ticket is ticket:
                 self.active_at = monotonic()
                 self._middleware._admitted.add(self)
