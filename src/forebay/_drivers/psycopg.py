@@ -193,6 +193,7 @@ class _PsycopgLink(PostgresLink):
         super().__init__(io, raw.pgconn.socket, keepalive=keepalive)
         self.raw = raw
         self.unread_statement = False
+        self.spare_cursor: Any = None  # Django's, which lasts until the adapters may have changed
         self._pgconn = raw.pgconn
         self._canceller = (
             raw.pgconn.cancel_conn() if psycopg.capabilities.has_cancel_safe() else raw.pgconn.get_cancel()
@@ -285,6 +286,7 @@ class _PsycopgLink(PostgresLink):
         return error.sqlstate if isinstance(error, psycopg.Error) and not self.raw.closed else None
 
     def forget_session(self) -> None:
+        self.spare_cursor = None
         prepared = self.raw._prepared
         prepared.clear()
         prepared._to_flush.clear()

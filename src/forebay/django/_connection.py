@@ -13,6 +13,7 @@ from forebay._errors import NoTenant, TenantMismatch
 from forebay._tenancy.context import current_tenant
 from forebay.django._awaiting import awaiting
 from forebay.django._config import get_pool, is_central, tenant_aliases
+from forebay.django._parking import Lot, park
 
 # Frames that stand between the application's line and the pool.
 _GO_BETWEENS = ("django.db.", "django.utils.", "django.template.", "django.shortcuts", "forebay.django.")
@@ -35,6 +36,9 @@ class Held:
         self.stateful = self.in_transaction = self.had_cursor = False
         self.cursors = 0  # open on the server
 
+    def release(self) -> None:
+        self.lease.__exit__(Exception, _UNFINISHED, None)
+
 
 class LogicalConnection:
     def __init__(self, wrapper: Any, isolation_level: psycopg.IsolationLevel | None) -> None:
@@ -48,6 +52,7 @@ class LogicalConnection:
         self._has_tenants = wrapper.alias in tenant_aliases()
         self._is_central = is_central(wrapper.alias)
         self._owners: dict[str, str | None] = {}  # by transaction
+        self._parked: tuple[Held, Lot] | None = None
 
     def __getattr__(self, name: str) -> Any:
         """The rest of psycopg's connection."""
@@ -61,7 +66,7 @@ class LogicalConnection:
     def pin(self) -> Any:
         """The driver's connection. Nobody can tell what is done with it, so it is kept like state."""
         held = self.borrow()
-        held.stateful = True
+        held.stateful, held.lease.link.spare_cursor = True, None
         return held.handle
 
     def borrow(self) -> Held:
@@ -78,7 +83,8 @@ class LogicalConnection:
             self._claim_transaction(tenant)
         held = self.held.get(tenant)
         if held is None:
-            held = self.held[tenant] = Held(tenant, self._lease())
+            held = self._parked and self._unpark(tenant)
+            held = self.held[tenant] = held or Held(tenant, self._lease())
         if not (self.autocommit or held.in_transaction):
             self._join_transaction(held)
         return held
@@ -91,7 +97,12 @@ class LogicalConnection:
         if link.dirty and not held.had_cursor:  # a closed cursor leaves the link dirty, and nothing to keep
             held.stateful = True
         if not (held.stateful or held.in_transaction or held.cursors or link.in_transaction()):
-            self._release(held)
+            del self.held[held.tenant]
+            contended = held.lease.engine.scheduler.queue.size
+            if contended and self._parked is None and (lot := park(held.lease, held.release)):
+                self._parked = held, lot
+            else:
+                held.release()
 
     def transaction_members(self) -> list[Held]:
         """One at most, except under a test case."""
@@ -111,15 +122,26 @@ class LogicalConnection:
 
     def close(self) -> None:
         self.closed = True
+        self._unpark()
         for held in list(self.held.values()):
             self._release(held)
 
     def let_go(self, tenant: str) -> None:
         """End one tenant's lease, with whatever state it has."""
+        self._unpark()
         if (held := self.held.get(tenant)) is not None:
             if held.in_transaction or held.lease.link.in_transaction():
                 raise TransactionManagementError("this tenant's transaction is still open; end it first")
             self._release(held)
+
+    def _unpark(self, *wanted: str | None) -> Held | None:
+        """The parked lease, if it is still there and is a wanted tenant's. Any other is released."""
+        parked, self._parked = self._parked, None
+        if parked is not None and parked[1].take(parked[0].lease):
+            if parked[0].tenant in wanted:
+                return parked[0]
+            parked[0].release()
+        return None
 
     def _lease(self) -> Any:
         pool = get_pool(self._wrapper.alias)
@@ -132,7 +154,7 @@ class LogicalConnection:
 
     def _release(self, held: Held) -> None:
         del self.held[held.tenant]
-        held.lease.__exit__(Exception, _UNFINISHED, None)
+        held.release()
 
     def _claim_transaction(self, tenant: str | None) -> None:
         transaction: str | None = ""

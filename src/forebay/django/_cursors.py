@@ -14,6 +14,7 @@ from typing import Any, Self
 import psycopg
 from django.db.backends.postgresql import base as stock
 from django.db.backends.postgresql.psycopg_any import register_tzloader
+from psycopg.adapt import Transformer
 from psycopg.pq import ExecStatus, Format
 
 from forebay._errors import ConfigError, TenantMismatch
@@ -21,8 +22,11 @@ from forebay._sql import POSTGRESQL
 from forebay.django._connection import Held, LogicalConnection
 
 _ROWS = ExecStatus.TUPLES_OK.value
-_LAST_VALUE = re.compile(r"\s*select\s+(pg_catalog\.)?(currval|lastval)\s*\(", re.IGNORECASE)
-_reads_last_value = lru_cache(maxsize=512)(_LAST_VALUE.match)
+_LAST_VALUE = re.compile(r"\b(currval|lastval)\b", re.IGNORECASE)
+_may_read_last_value = lru_cache(maxsize=512)(_LAST_VALUE.search)
+_LONGEST_REMEMBERED = 4096
+# psycopg's loaders and dumpers read these once.
+_FORMATS = (b"TimeZone", b"DateStyle", b"IntervalStyle", b"client_encoding")
 
 
 class _Cursor(ABC):
@@ -79,11 +83,6 @@ class BufferedCursor(_Cursor):
             for held in connection.transaction_members():
                 held.handle.execute(sql)
             return self
-        if type(sql) is str and _reads_last_value(sql) and self._tenant not in connection.held:
-            raise ConfigError(
-                "currval() and lastval() need the session of their INSERT: "
-                "use RETURNING, or put both statements in transaction.atomic()"
-            )
         return self._run("execute", sql, params, **options)
 
     def executemany(self, sql: Any, params: Any, **options: Any) -> Self:
@@ -168,20 +167,55 @@ class BufferedCursor(_Cursor):
         if self.closed:
             raise psycopg.InterfaceError("the cursor is closed")
         self._rows, self._later = None, ()
+        has_session = self._tenant in self._connection.held
         held = self._borrow()
         try:
-            cursor = self._open(held)
+            if unsure := not has_session and _names_last_value(sql):
+                held.handle.execute("DISCARD SEQUENCES")  # so that the server raises rather than misleads
+                held.lease.link.dirty = False
+            formats = self._formats(held)
+            cursor = self._warm_cursor(held, formats)
+            cursor._last_query = sql  # as for a repeated statement, psycopg then keeps its transformer
             try:
                 getattr(cursor, method)(sql, params, **options)
+            except psycopg.errors.ObjectNotInPrerequisiteState as error:
+                if not unsure:
+                    raise
+                raise ConfigError(
+                    "currval() and lastval() need the session of their INSERT: "
+                    "use RETURNING, or put both statements in transaction.atomic()"
+                ) from error
             finally:
                 self._query = cursor._query
             self._adapters = cursor.adapters
             self._result, self.rowcount, self._rows = _take(cursor)
             while cursor.nextset():
                 self._later += (_take(cursor),)
+            if sql and not held.stateful and self._formats(held) == formats:
+                cursor._reset()
+                cursor._tx.set_pgresult(None)
+                cursor._conn = cursor._last_query = None
+                held.lease.link.spare_cursor = cursor, formats
         finally:
             self._settle(held, sql)
         return self
+
+    def _formats(self, held: Held) -> object:
+        return self._timezone, *map(held.handle.pgconn.parameter_status, _FORMATS)
+
+    def _warm_cursor(self, held: Held, formats: object) -> Any:
+        """The socket's last cursor, whose loaders and dumpers are built already, or else a new one."""
+        link = held.lease.link
+        spare, link.spare_cursor = link.spare_cursor, None
+        if spare is not None and spare[1] == formats:
+            spare[0]._conn = held.handle
+            return spare[0]
+        cursor = self._open(held)
+        context: Any = SimpleNamespace(
+            adapters=cursor.adapters, connection=link.raw
+        )  # it outlives the handle
+        cursor._tx = Transformer(context)
+        return cursor
 
 
 class ServerCursor(_Cursor):
@@ -227,6 +261,12 @@ class ServerCursor(_Cursor):
         finally:
             held.cursors -= 1
             self._connection.settle(held)
+
+
+def _names_last_value(sql: Any) -> bool:
+    if type(sql) is not str:
+        return _LAST_VALUE.search(repr(sql)) is not None
+    return (_may_read_last_value if len(sql) <= _LONGEST_REMEMBERED else _LAST_VALUE.search)(sql) is not None
 
 
 def _take(cursor: Any) -> tuple[Any, int, Iterator[Any] | None]:

@@ -84,11 +84,16 @@ def install() -> None:
     managers_alias = manager.db.fget
     manager.db = property(lambda self: _own(managers_alias(self)))
 
-    @around(QuerySet, "_clone")
-    def clone(original: Any, self: Any) -> Any:
-        copy = original(self)
+    querysets: Any = QuerySet
+    plain_clone = querysets._clone
+
+    @wraps(plain_clone)  # without `around`, as each query makes several copies
+    def clone(self: Any) -> Any:
+        copy = plain_clone(self)
         copy._tenant = self._tenant or copy._tenant
         return copy
+
+    querysets._clone = clone
 
     @around(QuerySet, "all")
     def all_(original: Any, self: Any) -> Any:
@@ -199,12 +204,12 @@ def _guard_querysets(kind: Any) -> None:
         if cached is not None and self.model._meta.app_label not in shared:
             self._rows_tenant = current_tenant()
 
-    @around(kind, "__init__")
-    def init(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+    @wraps(plain_init := kind.__init__)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
         self._tenant = current_tenant()
-        original(self, *args, **kwargs)
+        plain_init(self, *args, **kwargs)
 
     shared = frozenset(shared_apps())
     kind._tenant = kind._rows_tenant = None
-    kind.db = property(db)
+    kind.__init__, kind.db = init, property(db)
     kind._result_cache = property(rows, keep_rows)

@@ -26,7 +26,7 @@ from django.test import TestCase, TransactionTestCase
 
 import forebay
 from forebay import asgi, tenant, wsgi
-from forebay.django import get_pool
+from forebay.django import _parking, get_pool
 from testbed.waiting import eventually
 from tests.django_backend.project.plans.models import Plan
 from tests.django_backend.project.store.models import Item, Order, Tag, Terms
@@ -177,8 +177,45 @@ class Holding(TwoTenants):
         Order.objects.create()
         with self.assertRaisesMessage(forebay.ConfigError, "RETURNING"):
             value("select lastval()")
+        with self.assertRaisesMessage(forebay.ConfigError, "RETURNING"):
+            value("update store_order set note = lastval()")
         with transaction.atomic():
             assert Order.objects.create().pk == value("select lastval()")
+
+    def test_a_reused_cursor_follows_the_sessions_formats_and_adapters(self):
+        day = "select date '2001-02-03'"
+        expected = value(day)
+        with transaction.atomic():
+            value("set local datestyle = 'SQL, DMY'")
+            assert value(day) == expected
+        assert value(day) == expected
+        connection.connection.adapters.register_loader("date", psycopg.types.string.TextLoader)
+        assert value(day) == "2001-02-03"
+        value("set work_mem = '7MB'")  # so that the loader goes with the reset
+
+    def test_quick_statements_share_a_turn_and_a_pause_gives_it_up(self):
+        pool, taken = get_pool(), threading.Event()
+
+        def wait_for_the_pool():
+            with pool.connection("acme", timeout=60):
+                taken.set()
+
+        with ExitStack() as stack, ThreadPoolExecutor(1) as thread:
+            for _ in range(pool.stats().tenant_cap - 1):
+                stack.enter_context(pool.connection("acme"))
+            stack.enter_context(patch.object(_parking, "_TURN", 60))
+            paused = threading.Event()
+            stack.enter_context(patch.object(_parking, "sleep", lambda _: paused.wait(60)))
+            with transaction.atomic():
+                session = value("select pg_backend_pid()")
+                thread.submit(wait_for_the_pool)
+                eventually(lambda: pool.stats().waiting)
+            assert [value("select pg_backend_pid()") for _ in range(3)] == [session] * 3
+            assert not taken.is_set()
+            paused.set()
+            assert taken.wait(60)
+        assert value("select 1") == 1
+        assert in_use() == 0
 
     def test_the_account_names_the_applications_line(self):
         with transaction.atomic():
