@@ -9,6 +9,7 @@ from typing import Any
 from forebay._core import Limits
 from forebay._drivers import adapter
 from forebay._errors import ConfigError
+from forebay._fleet.fleet import chosen_fleet
 from forebay._observe.log import logger
 from forebay._pool.mongodb import MongoNeeds
 from forebay._pool.reporting import place_of
@@ -31,6 +32,7 @@ class Config:
         asynchronous: bool,
         name: str | None = None,
         built_at: str | None = None,
+        fleet: object = None,
     ) -> None:
         self.name = _default_name(source) if name is None else _checked_name(name)
         self.built_at = built_at
@@ -48,6 +50,7 @@ class Config:
             self.check_driver(source.central_route.endpoint)
         self._mongodb = MongoNeeds(source, self.options)
         self._environment = {name: value for name, value in os.environ.items() if name.startswith("FOREBAY_")}
+        self.fleet = chosen_fleet(fleet, self._environment)
         self._apply(arguments)
         self._announced = False
         self.announce()
@@ -65,7 +68,7 @@ class Config:
         """Log the settings once. A pool may be built before logging is set up, so first use tries again."""
         if not self._announced and logger.isEnabledFor(logging.INFO):
             self._announced = True
-            logger.info("pool settings: %s", self.settings)
+            logger.info("pool settings: %s%s", self.settings, f", fleet={self.fleet}" if self.fleet else "")
 
     def resize(self, changes: Mapping[str, object]) -> None:
         refuse_unknown(changes, SizeArguments.__annotations__, "limit")
@@ -82,9 +85,15 @@ class Config:
     def _apply(self, arguments: Mapping[str, object]) -> None:
         central = self.source.central_route
         settings = resolve(
-            arguments, self._environment, tenants=self.source.has_tenants, central=bool(central)
+            arguments,
+            self._environment,
+            tenants=self.source.has_tenants,
+            central=bool(central),
+            fleet_budget=self.fleet and self.fleet.max_connections,
         )
         settings = self._mongodb.adjust(settings)
+        if self.fleet is not None:
+            self._check_fleet_has_room(self.fleet.max_connections)
         if central and settings.max_per_server and settings.max_per_server <= settings.central_connections:
             raise ConfigError("max_per_server must be above central_connections; raise it")
         self.limits = Limits(
@@ -98,9 +107,19 @@ class Config:
             min_idle=settings.min_idle,
             idle_timeout=settings.idle_timeout or float("inf"),
             max_lifetime=settings.max_lifetime or float("inf"),
+            allowance=0 if self.fleet else float("inf"),
         )
         self.settings, self._arguments = settings, arguments
         self.timeouts = settings.timeouts(background=False), settings.timeouts(background=True)
+
+    def _check_fleet_has_room(self, size: int) -> None:
+        central = self.source.central_route
+        least = self._mongodb.first_socket + (1 + central.overhead if central else 0)
+        if size < least:
+            raise ConfigError(
+                f"the fleet's max_connections={size} is too small: to serve one request, this pool needs "
+                f"{least}, with those for central= and for MongoDB's monitors"
+            )
 
 
 def _default_name(source: Source) -> str:

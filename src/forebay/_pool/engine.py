@@ -24,6 +24,7 @@ from forebay._observe.report import Report
 from forebay._observe.stats import Counters
 from forebay._pool import jobs, process, reporting
 from forebay._pool.config import Config
+from forebay._pool.fleet import Seat
 from forebay._pool.janitor import Janitor
 from forebay._pool.lookups import Lookups
 from forebay._pool.loop import Loop
@@ -55,6 +56,7 @@ class Engine:
         self.lookups = Lookups(self)
         self.counters = Counters()
         self.ledger = Ledger(config.name, self.counters, monotonic())
+        self.seat = config.fleet and Seat(self, config.fleet)
         self.drains: dict[str, int] = {}  # how many drains block each tenant
         self.closed = False
         self.abort_at = inf  # when `close` stops waiting for leases
@@ -78,6 +80,8 @@ class Engine:
                 try:
                     result = change(self.scheduler, *args, monotonic())
                     self.wake_waiters()
+                    if self.seat is not None:
+                        self.seat.notice(self.scheduler, result)
                 except Error:
                     raise
                 except BaseException:
@@ -150,6 +154,8 @@ class Engine:
             elif self._started:
                 return
             orphans = list(self.scheduler.slots)
+            if self.seat is not None and not self.closed:
+                self.seat.join()
             self.runtime.start(Janitor(self).tend)
             self._started = True
         if moving:

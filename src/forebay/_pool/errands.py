@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _TENANT = "/errand"  # no tenant can have this name
 _LONGEST_ERRAND = 1.0
-_using_last_room: WeakSet[Engine] = WeakSet()
+using_last_room: WeakSet[Engine] = WeakSet()
 
 
 def offer(engine: Engine, slot: Slot) -> None:
@@ -69,10 +69,11 @@ def _finish(scheduler: Scheduler, ticket: Ticket, token: object, now: float) -> 
 async def _in_room_left(engine: Engine, link: MysqlLink, errand: Errand) -> None:
     """A closed pool opens nothing more, so the room of any slot that has gone is free."""
     with engine.lock:
-        limits = engine.scheduler.limits
-        if engine in _using_last_room or len(engine.scheduler.slots) >= min(limits.budget, limits.per_server):
+        scheduler = engine.scheduler
+        room = min(scheduler.limits.budget, scheduler.limits.per_server, scheduler.registry.allowance.limit)
+        if engine in using_last_room or len(scheduler.slots) >= room:
             return
-        _using_last_room.add(engine)
+        using_last_room.add(engine)
     try:
         deadline = monotonic() + _LONGEST_ERRAND
         sibling = await engine.runtime.within(link.open_another(deadline), deadline)
@@ -81,7 +82,7 @@ async def _in_room_left(engine: Engine, link: MysqlLink, errand: Errand) -> None
         finally:
             await sibling.close()
     finally:
-        _using_last_room.discard(engine)
+        using_last_room.discard(engine)
 
 
 async def _run(errand: Errand, sibling: MysqlLink) -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from forebay._errors import ConnectionReleased
+from forebay._fleet import member
 from forebay._pool import files
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ engines: WeakSet[Engine] = WeakSet()
 def disown_inherited() -> None:
     """Takes no lock: another thread may have held it at the fork, and does not exist here."""
     _never_free(files.freeze_inherited())
+    member.disown_inherited()
     for engine in _all_engines():
         if engine.pid != os.getpid():
             engines.discard(engine)

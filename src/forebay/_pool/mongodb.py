@@ -32,6 +32,11 @@ class MongoNeeds:
         if source.template is not None:
             self.notice(source.template.address)
 
+    @property
+    def first_socket(self) -> int:
+        """What a tenant's first socket costs."""
+        return 1 if self._first is None else 1 + mongodb.MONITORS
+
     def notice(self, address: Address, settings: Settings | None = None) -> bool:
         """Learn of a tenant's endpoint. True if the settings must be adjusted again."""
         if not self._is_mongodb(address):

@@ -8,10 +8,11 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, S
 from functools import partial
 from math import inf
 from sys import _getframe
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self, TypeVar, Unpack
 
 from forebay._core import BACKGROUND, Scheduler
 from forebay._errors import ConfigError
+from forebay._fleet import Fleet
 from forebay._observe.diagnosis import diagnose
 from forebay._observe.finding import Finding
 from forebay._observe.ledger import LONGEST_WINDOW, WINDOW
@@ -68,6 +69,7 @@ class BasePool:
         on_connect: Callable[[Any], object] | None = None,
         directory: Directory | None = None,
         name: str | None = None,
+        fleet: Fleet | Literal[False] | None = None,
         **limits: Unpack[SettingArguments],
     ) -> None:
         self._engines: dict[int, Engine] = {}  # by process id
@@ -86,6 +88,7 @@ class BasePool:
             on_connect,
             asynchronous=self._asynchronous,
             name=name,
+            fleet=fleet,
             built_at=caller_of(_getframe(1)),
         )
         self._only_route = source.only_route
@@ -112,6 +115,11 @@ class BasePool:
     @property
     def closed(self) -> bool:
         return self._closed
+
+    @property
+    def fleet(self) -> Fleet | None:
+        """The fleet whose budget this pool shares, from `fleet=` or the environment."""
+        return self._config.fleet
 
     def stats(self) -> Stats:
         """A snapshot of this process's pool. Safe from any thread."""

@@ -70,29 +70,35 @@ class Store(ABC):
         return await loop.run_in_executor(self.threads.get(), function, *args)
 
 
+def _redis() -> Any:
+    try:
+        import redis
+    except ImportError as missing:
+        raise ConfigError("Redis needs its client: pip install 'forebay[redis]'") from missing
+    return redis
+
+
+def connection_arguments(url: str, timeout: float) -> dict[str, Any]:
+    """For the client's pools. Ours override the URL's, which may have been written for another program."""
+    redis = _redis()
+    return {
+        **redis.connection.parse_url(url),
+        "socket_timeout": timeout,
+        "socket_connect_timeout": timeout,
+        "retry": redis.retry.Retry(redis.backoff.NoBackoff(), 0),
+        "protocol": 2,
+        "decode_responses": False,
+    }
+
+
 class RedisStore(Store):
     def __init__(self, url: str, timeout: float) -> None:
         super().__init__()
-        try:
-            import redis
-            from redis.backoff import NoBackoff
-            from redis.connection import parse_url
-            from redis.retry import Retry
-        except ImportError as missing:
-            raise ConfigError("Redis needs its client: pip install 'forebay[redis]'") from missing
+        redis = _redis()
 
         def client() -> Any:
-            # These override the URL's own, which may have been written for another program.
-            own = {
-                "max_connections": _THREADS,
-                "timeout": 4 * timeout,
-                "socket_timeout": timeout,
-                "socket_connect_timeout": timeout,
-                "retry": Retry(NoBackoff(), 0),
-                "protocol": 2,
-                "decode_responses": False,
-            }
-            connections = redis.BlockingConnectionPool(**parse_url(url) | own)  # type: ignore[no-untyped-call]
+            own = {"max_connections": _THREADS, "timeout": 4 * timeout}
+            connections = redis.BlockingConnectionPool(**connection_arguments(url, timeout) | own)
             return redis.Redis.from_pool(connections)
 
         self.failures = (redis.RedisError, OSError)
@@ -215,7 +221,7 @@ class FileStore(Store):
 
 
 def namespace(kind: str, version: int, name: str) -> bytes:
-    """The start of every key of one directory or index."""
+    """The start of every key of one directory, index or fleet."""
     if not isinstance(name, str) or not name or not name.isprintable() or ":" in name:
         raise ConfigError(f"name is {name!r}; set it to some text without a colon, such as 'shop'")
     return f"forebay:{kind}:{version}:{name}:".encode()
