@@ -22,10 +22,18 @@ _ADAPTERS = {
     ("sqlite", False): ("sqlite", "SqliteLink", "sqlite"),
     ("sqlite", True): ("aiosqlite", "AiosqliteLink", "sqlite"),
 }
+_registered: dict[str, type[Link]] = {}
+
+
+def register(driver: str, link_type: type[Link]) -> None:
+    """Add an adapter that lives in a higher layer, under a name that no URL can give."""
+    _registered[driver] = link_type
 
 
 @cache
 def adapter(driver: str, asynchronous: bool) -> type[Link]:
+    if driver in _registered:
+        return _registered[driver]
     if (driver, asynchronous) not in _ADAPTERS:
         runtime, pool = ("threads", "Pool") if asynchronous else ("asyncio", "AsyncPool")
         raise ConfigError(f"{driver} works only with {runtime}: use forebay.{pool}, or another driver's URL")

@@ -1,7 +1,7 @@
 """What the data path is told, and what it counts. Times are in seconds."""
 
 from asyncio import Transport
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -18,6 +18,7 @@ class Destination:
     dbname: str
     user: str  # the login on the server
     connect_query: str = ""
+    tls: Hashable = None  # for `Dial` alone
     # For the rest, the value last given holds.
     mode: Mode = field(default="transaction", compare=False)
     pool_size: int = field(default=0, compare=False)  # 0 is no limit, here and below
@@ -47,10 +48,13 @@ class Rules:
     query_wait_timeout: float = 120.0
     query_timeout: float = 0.0
     idle_transaction_timeout: float = 0.0
+    transaction_timeout: float = 0.0
     client_idle_timeout: float = 0.0
     client_stall_timeout: float = 10.0  # for a client that keeps a socket from others by not reading
     max_packet_size: int = 2**31 - 1
     max_prepared_statements: int = 200  # on each server connection
+    disable_pqexec: bool = False
+    reuse_servers: bool = True  # false closes a server connection after one use
 
 
 @dataclass(slots=True)

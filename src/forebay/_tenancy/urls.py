@@ -32,6 +32,7 @@ _SCHEMES = {
 _FAMILIES = {
     "psycopg": "postgresql",
     "asyncpg": "postgresql",
+    "proxy": "postgresql",
     "pymysql": "mysql",
     "asyncmy": "mysql",
     "mongodb+srv": "mongodb",

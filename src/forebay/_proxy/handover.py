@@ -1,0 +1,164 @@
+"""How a server connection passes from one client to the next without taking state along.
+
+A client's settings are put in place before its first message. After a transaction that may have left state,
+the server is asked what it holds: settings go with the client, and what cannot move pins it.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from itertools import count
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from forebay._proxy import state, wire
+from forebay._proxy.server import IDLE, Server
+from forebay._proxy.state import Audit, Rows, Settings
+from forebay._proxy.wire import WireError
+
+if TYPE_CHECKING:
+    from forebay._proxy.client import Client
+
+_REFUSED_SETTING = ("22", "42", "55P02", "0A", "3F")
+_stamps = count(1)
+
+
+def attach(client: Client, server: Server) -> bool:
+    """False if the client must wait for `client.prepared`."""
+    client.server, server.client, server.scope = server, client, client.scope
+    returning = server.stamp == client.stamp
+    server.stamp = client.stamp = next(_stamps)
+    if returning:
+        return True
+    server.foreign = True
+    if server.settings is client.settings and not (server.dirty or server.group.reads_sequences):
+        return True
+    sql = preparation(server, client.settings)
+    server.run(wire.query(sql), partial(_attached, client, server))
+    return False
+
+
+def preparation(server: Server, settings: Settings) -> bytes:
+    """SQL that fits the session for another client. If it fails, the server must not be used again."""
+    group, present = server.group, server.settings
+    server.settings = settings
+    if server.dirty or (group.connect_query and present.values.keys() - settings.values.keys()):
+        return _reset(server, everything=False) + state.additions(state.DEFAULTS, settings)
+    sql = state.change(present, settings)
+    if group.reads_sequences:
+        sql, server.foreign = sql + state.RESET_SEQUENCES, False
+    return sql
+
+
+def _reset(server: Server, *, everything: bool) -> bytes:
+    server.dirty = server.foreign = False
+    server.group.totals.resets += 1
+    if not (everything or server.group.connect_query):
+        return state.RESET_BUT_STATEMENTS
+    server.prepared.clear()
+    return state.RESET_ALL + server.group.connect_query
+
+
+def _attached(client: Client, server: Server, rows: Rows, error: WireError | None) -> None:
+    if error is None:
+        client.prepared(rows, None)
+    elif error.sqlstate.startswith(_REFUSED_SETTING) and not server.broken:
+        server.dirty, server.stamp = True, 0
+        client.disconnect(error)
+    else:  # nothing of the client's has been sent, so another socket will do
+        server.broken = True
+        client.server = server.client = None
+        client.relay.lender.give_back(server, monotonic())
+        client.relay.lender.retry(client, client.requested_at, error)
+
+
+def greet(client: Client, parameters: bytes) -> None:
+    client.greeted = True
+    name = wire.parameter_status(state.APPLICATION, client.startup.values.get(state.APPLICATION, b""))
+    client.transport.write(parameters + name + wire.message(b"K", client.key) + wire.READY)
+
+
+def settle(client: Client, server: Server, now: float) -> None:
+    """The session is at rest, but may not be fit to leave its client."""
+    if server.prepared.wiped_at:
+        server.prepared.end_wipe()
+    audit = server.audit
+    if client.farewell is not None:
+        client.disconnect(client.farewell)
+    elif audit is not None and (audit.resets or not client.keeps_server):
+        server.audit, client.blocked = None, True
+        done = partial(_audited, client, server, audit)
+        server.run(wire.query(audit.sql(server.settings)), done, tell=True)
+    elif server.copied:
+        client.blocked = True
+        server.run(wire.SYNC, client.prepared, tell=True)
+    elif client.pinned or (client.keeps_server and client.transactions):
+        server.scope = client.scope
+    else:
+        detach(client, server, now)
+
+
+def _audited(client: Client, server: Server, audit: Audit, rows: Rows, error: WireError | None) -> None:
+    if server.lost:
+        client.disconnect(error)
+        return
+    if error is not None:  # its own statement_timeout, perhaps; the next transaction asks again
+        _pin(client, "unknown state")
+        client.scope = object()
+        client.prepared(rows, None)
+        client.suspect(server).merge(audit)
+        return
+    pins, found = audit.findings(rows, client.startup, server.group.destination.user)
+    _pin(client, pins)
+    client.settings = server.settings = state.settings_of({**client.startup.values, **found.values})
+    # A temporary table hides any other of its name, so statements that saw one are nobody else's.
+    client.scope = object() if state.TEMP_TABLE in pins else client.settings.scope
+    server.scope = client.scope
+    if client.settings is found:
+        client.prepared(rows, None)
+    else:  # RESET returns to the startup parameters, which the server has never seen as such
+        server.run(wire.query(state.additions(found, client.settings)), client.prepared, tell=True)
+
+
+def _pin(client: Client, pins: str) -> None:
+    if not client.keeps_server:
+        client.group.totals.pins += bool(pins and not client.pinned)
+        client.pinned = pins
+
+
+def detach(client: Client, server: Server, now: float) -> None:
+    client.server = server.client = None
+    if client.stalled_since:
+        server.transport.resume_reading()
+    if server.congested:
+        client.throttle()
+    if client.moving_to is not None:
+        client.moving_to.admit(client)
+    client.relay.lender.give_back(server, now)
+
+
+def abandon(client: Client, server: Server, *, cut_short: bool) -> None:
+    """The client has gone. Its locks are freed at once, and its statement is stopped."""
+    client.server = server.client = None
+    give_back = partial(_give_back, server)
+    if server.errand is not None and not server.broken:
+        server.errand = lambda rows, error: _give_back(server, rows, error) if error else _clean(server)
+    elif server.broken or server.busy or server.cancels or cut_short:
+        server.broken = True
+        give_back([], None)
+    elif server.status != IDLE or server.dirty or client.keeps_server:
+        _clean(server)
+    else:
+        server.transport.resume_reading()
+        give_back([], None)
+
+
+def _clean(server: Server) -> None:
+    rollback = b"" if server.status == IDLE else b"ROLLBACK;"
+    server.settings, server.audit, server.stamp = state.DEFAULTS, None, 0
+    server.run(wire.query(rollback + _reset(server, everything=True)), partial(_give_back, server))
+
+
+def _give_back(server: Server, rows: Rows, error: WireError | None) -> None:
+    server.broken |= error is not None
+    server.group.relay.lender.give_back(server, monotonic())

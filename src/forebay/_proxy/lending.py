@@ -1,0 +1,272 @@
+"""Borrowing from the pool's engine with callbacks: a transaction costs no task, future or timer."""
+
+from __future__ import annotations
+
+from asyncio import get_running_loop
+from collections import deque
+from collections.abc import Callable
+from time import monotonic
+from typing import TYPE_CHECKING, Any, Protocol
+
+from forebay._core import Outcome, Reason, Scheduler, Slot, Ticket
+from forebay._core.supply import lacking
+from forebay._errors import AcquireTimeout
+from forebay._observe import ticks
+from forebay._observe.sites import Site
+from forebay._pool import checkout, explain
+from forebay._pool.engine import Engine
+from forebay._proxy.wire import WireError
+
+if TYPE_CHECKING:
+    from forebay._proxy.group import Group
+    from forebay._proxy.relay import Relay
+    from forebay._proxy.server import Server
+
+_SITES_KEPT = 256
+_GRANTED = Outcome.GRANTED
+
+
+class Borrower(Protocol):
+    group: Group
+    site: Site
+    wait: Wait | None
+
+    def granted(self, server: Server) -> None: ...
+    def refused(self, error: WireError) -> None: ...
+
+
+class Wait(ticks.Wait):
+    """A borrower in line. It is its ticket's waker, for which the engine expects something like a future."""
+
+    __slots__ = ("borrower", "lender", "ticket")
+
+    borrower: Borrower
+    lender: Lender
+    ticket: Ticket | None  # None while its database is paused
+
+    def done(self) -> bool:
+        return False
+
+    def set_result(self, _: None) -> None:
+        self.lender.wake(self)
+
+
+class Lender:
+    def __init__(self, relay: Relay, engine: Engine) -> None:
+        self.engine = engine
+        self.waits: dict[Wait, None] = {}  # oldest first
+        self._relay = relay
+        self._loop = get_running_loop()
+        self._woken: deque[Wait] = deque()
+        self._will_dispatch = False
+        self._sites: dict[str, Site] = {}
+        self._other_sites = Site("(other clients)")
+
+    def site(self, application: str) -> Site:
+        """Diagnoses name a client's application where they would name a line of code."""
+        if application not in self._sites and len(self._sites) < _SITES_KEPT:
+            self._sites[application] = Site(f"client {application[:63]!r}")
+        return self._sites.get(application, self._other_sites)
+
+    def take(self, borrower: Borrower, now: float) -> Server | None:
+        """If this returns None, the borrower will be called back."""
+        engine, group = self.engine, borrower.group
+        if not group.paused:
+            with engine.lock:
+                slot = engine.scheduler.take(group.route, None, borrower, now)
+            if slot is not None:
+                return self._lend(slot, borrower, 0.0, now)
+        self._enqueue(self._line_up(borrower, now), now, first=False)
+        return None
+
+    def retry(self, borrower: Borrower, since: float, error: WireError) -> None:
+        """Its server failed before it was used."""
+        now = monotonic()
+        if now - since >= self.engine.config.settings.acquire_timeout:
+            borrower.refused(error)
+        else:
+            self._enqueue(self._line_up(borrower, now), now, first=True)
+
+    def give_back(self, server: Server, now: float) -> None:
+        engine, slot = self.engine, server.slot
+        if slot is None:
+            return
+        server.slot = None
+        pooled, ledger = slot.payload, engine.ledger
+        if pooled is None or pooled.site is None:  # the pool has taken it back
+            return
+        reason = (
+            Reason.BROKEN if server.broken else None if self._relay.rules.reuse_servers else Reason.LIFETIME
+        )
+        with engine.lock:
+            if now >= ledger.cut_at:
+                ledger.cut(now)
+            route, held = slot.flow.route, now - pooled.taken_at
+            tally = pooled.site.tallies.get(route) or ledger.tally(pooled.site, route, False)
+            tally.held += held
+            tally.in_database += server.link.in_database(now) if server.link.running else server.link.clocked
+            if pooled.waited:
+                tally.had_waited += 1
+            if held <= ticks.BRIEF:
+                tally.brief += 1
+            else:
+                tally.longer += 1
+                ledger.tick.holds.append(held)
+                if held > tally.longest:
+                    tally.longest = held
+            pooled.site = None
+            if engine.scheduler.release(slot, slot.holder, now, reason):
+                return
+            nested, self._will_dispatch = self._will_dispatch, True
+            engine.wake_waiters()
+        engine.start_jobs()
+        if not nested:
+            self._dispatch()
+
+    def withdraw(self, wait: Wait, refusal: str | None = None) -> None:
+        self._leave_queue(wait)
+        wait.refusal = refusal
+        self._end(wait, monotonic())
+
+    def reconsider(self) -> None:
+        """After a pause, its end, or a change of destinations."""
+        now = monotonic()
+        for wait in list(self.waits):
+            group = wait.borrower.group
+            if wait.ticket is None or group.paused or wait.ticket.route is not group.route:
+                self._leave_queue(wait)
+                self._enqueue(wait, now, first=False)
+
+    def expire(self, patience: float, now: float) -> None:
+        while self.waits and now - (wait := next(iter(self.waits))).started >= patience:
+            self.engine.counters.timeouts += 1
+            error = WireError("53300", f"query_wait_timeout: {self._why(wait, now)}")
+            self.withdraw(wait, "timeout")
+            wait.borrower.refused(error)
+
+    def lent(self) -> list[Server]:
+        slots = self.engine.scheduler.slots
+        return [slot.payload.link.server for slot in slots if slot.payload and slot.payload.site]
+
+    def is_wanted(self, server: Server) -> bool:
+        """Whether somebody waits who could have a socket if this one were free."""
+        own = server.slot.endpoint
+        endpoints = {wait.ticket.flow.endpoint for wait in self.waits if wait.ticket and wait.ticket.flow}
+        return any(endpoint is own or lacking(endpoint) in own.rooms for endpoint in endpoints)
+
+    def retire(self, chosen: Callable[[Any], bool], reason: Reason = Reason.RETIRED) -> None:
+        """Close, as they come free, the sockets whose addresses are chosen."""
+        self.engine.retire(lambda slot: chosen(slot.endpoint.route.endpoint), reason)
+
+    def discard(self, server: Server) -> None:
+        """It was lost while nobody had it."""
+        self.engine.retire(lambda slot: slot.payload and slot.payload.link is server.link, Reason.BROKEN)
+
+    def wake(self, wait: Wait) -> None:
+        """Under the engine's lock, so the borrower is called later."""
+        self._woken.append(wait)
+        if not self._will_dispatch:
+            self._will_dispatch = True
+            self._loop.call_soon(self._dispatch)
+
+    def _line_up(self, borrower: Borrower, now: float) -> Wait:
+        wait = borrower.wait = Wait(borrower.site, id(borrower), now, borrower.group.route.tenant)
+        wait.borrower, wait.lender = borrower, self
+        self.waits[wait] = self.engine.ledger.waiting[wait] = None
+        return wait
+
+    def _enqueue(self, wait: Wait, now: float, *, first: bool) -> None:
+        engine, group = self.engine, wait.borrower.group
+        if group.paused or engine.closed:
+            wait.ticket, wait.cause = None, "drain"
+            return
+        scheduler = engine.scheduler
+        # This timeout only sets how long an outage is ridden out; `expire` ends the wait.
+        timeout = engine.config.settings.acquire_timeout
+        ticket = wait.ticket = Ticket(group.route, scheduler.lanes[None], wait.borrower, now, timeout, wait)
+        with engine.lock:
+            scheduler.enqueue(ticket, now, first=first)
+            if ticket.outcome is not _GRANTED:
+                wait.cause = explain.obstacle(scheduler, ticket, now)
+                engine.ledger.note_depth(scheduler.queue.size)
+            if scheduler.woken:
+                engine.wake_waiters()
+        engine.start_jobs()
+
+    def _dispatch(self) -> None:
+        woken = self._woken
+        try:
+            while woken:
+                wait = woken.popleft()
+                ticket = wait.ticket
+                if ticket is not None and ticket.outcome is not None:
+                    self._deliver(wait, ticket, monotonic())
+        finally:
+            self._will_dispatch = bool(woken)
+            if woken:
+                self._loop.call_soon(self._dispatch)
+
+    def _deliver(self, wait: Wait, ticket: Ticket, now: float) -> None:
+        slot, borrower = ticket.slot, wait.borrower
+        if slot is not None and not slot.payload.link.server.broken:
+            self._end(wait, now)
+            borrower.granted(self._lend(slot, borrower, wait.seconds, now))
+        elif slot is not None or ticket.outcome is Outcome.MOVED:
+            self._leave_queue(wait)
+            self._enqueue(wait, now, first=True)
+        else:
+            shed = ticket.outcome is Outcome.SHED
+            self.engine.counters.shed += shed
+            if ticket.outcome is Outcome.UNREACHABLE:
+                wait.cause = "outage"
+            self.withdraw(wait, "shed" if shed else "unavailable" if wait.cause == "outage" else None)
+            borrower.refused(_refusal(ticket, borrower.group))
+
+    def _lend(self, slot: Slot, borrower: Borrower, waited: float, now: float) -> Server:
+        pooled = slot.payload
+        link = pooled.link
+        link.clocked = 0.0
+        pooled.holder, pooled.waited, pooled.taken_at = id(borrower), waited, now
+        pooled.site = borrower.site
+        server: Server = link.server
+        server.slot = slot
+        server.group.totals.assignments += 1
+        return server
+
+    def _end(self, wait: Wait, now: float) -> None:
+        del self.waits[wait], self.engine.ledger.waiting[wait]
+        wait.borrower.wait = wait.ticket = None
+        wait.borrower.group.totals.wait_time += now - wait.started
+        checkout.end_wait(self.engine, wait, now)
+
+    def _leave_queue(self, wait: Wait) -> None:
+        ticket, wait.ticket = wait.ticket, None
+
+        def leave(scheduler: Scheduler, ticket: Ticket, now: float) -> None:
+            scheduler.finish(ticket.holder, now)
+            if (slot := ticket.slot) is not None and slot.holder is ticket.holder:
+                scheduler.release(
+                    slot, slot.holder, now, Reason.BROKEN if slot.payload.link.server.broken else None
+                )
+
+        if ticket is not None:
+            self.engine.apply(leave, ticket)
+
+    def _why(self, wait: Wait, now: float) -> str:
+        """Its first line only: the rest names other clients."""
+        if wait.ticket is None or wait.ticket.flow is None:
+            return "the database is paused" if wait.ticket is None else "no server connection came in time"
+        error: AcquireTimeout = self.engine.apply(
+            explain.timeout, wait.ticket, wait.owner, now - wait.started
+        )
+        return str(error).partition("\n")[0]
+
+
+def _refusal(ticket: Ticket, group: Group) -> WireError:
+    if ticket.outcome is Outcome.SHED:
+        return WireError("53300", "too many clients wait for a server connection")
+    if ticket.outcome is Outcome.UNKNOWN:
+        return WireError("3D000", f'database "{group.destination.name}" does not exist')
+    if isinstance(ticket.cause, WireError):
+        return WireError(ticket.cause.sqlstate, f"cannot connect to the server: {ticket.cause}")
+    return WireError("08006", str(explain.unavailable(ticket.failure, ticket.cause)))

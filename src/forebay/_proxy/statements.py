@@ -1,0 +1,259 @@
+"""Named prepared statements. Each belongs to a client; a server connection holds copies under its own names.
+
+A statement's parameter and result types are fixed when it is parsed, and a wrong one changes data in
+silence. So a copy serves a statement only if it was parsed under the client's present settings, no earlier
+than the client parsed it, and with the types that the client was told.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import TYPE_CHECKING
+
+from forebay._proxy import wire
+from forebay._proxy.replies import (
+    AFTER_CLOSE,
+    AFTER_DESCRIBE,
+    AFTER_OWN_CLOSE,
+    AFTER_OWN_PARSE,
+    CLOSED,
+    COLUMNS,
+    ERROR,
+    PARAMETERS,
+    PARSED,
+    Reply,
+)
+from forebay._proxy.verdicts import Verdict
+from forebay._proxy.wire import WireError
+
+if TYPE_CHECKING:
+    from forebay._proxy.client import Client
+    from forebay._proxy.server import Server
+
+Shape = tuple[tuple[bytes, int, int], ...]
+
+PREFIX = b"forebay:"
+MOST_BYTES = 64 * 1024 * 1024  # of one client's statements together
+_OVERHEAD = 256  # roughly what each takes beside its text
+_STALE = WireError("0A000", "cached plan must not change result type").response(
+    "ERROR",
+    routine="RevalidateCachedQuery",  # by which drivers know to prepare it again
+)
+_serials = count(1)
+
+
+@dataclass(eq=False, slots=True)
+class Statement:
+    definition: bytes  # as in a Parse message, after the name
+    verdict: Verdict | None
+    serial: int
+    size: int
+    shape: Shape | None = None  # its result's columns, once the client has been told them
+
+
+@dataclass(eq=False, slots=True)
+class Copy:
+    name: bytes
+    key: tuple[bytes, object]  # the definition and the scope
+    serial: int
+    shape: Shape | None = None
+
+
+class Statements(dict[bytes, Statement]):
+    """One client's, by name."""
+
+    __slots__ = ("size",)
+
+    def __init__(self) -> None:
+        self.size = 0
+
+    def put(self, name: bytes, statement: Statement | None) -> None:
+        """None removes it."""
+        if (old := self.pop(name, None)) is not None:
+            self.size -= old.size
+        if statement is not None:
+            self[name] = statement
+            self.size += statement.size
+
+
+class Prepared:
+    """One server connection's copies. Its methods return the messages to send in place of the client's."""
+
+    __slots__ = ("_copies", "_server", "_unsettled", "_unwanted", "barrier", "wiped_at")
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._copies: OrderedDict[tuple[bytes, object], Copy] = OrderedDict()  # least recently used first
+        self._unwanted: list[bytes] = []  # names to close along with the next Parse
+        self._unsettled = 0  # changes that an error could still undo
+        self.barrier = False  # until they are settled, no message that names a statement may follow
+        self.wiped_at = 0  # set while a command that may drop all earlier statements runs
+
+    def __len__(self) -> int:
+        return len(self._copies)
+
+    def end_batch(self) -> None:
+        """An error undoes a batch, but the next would run and find its statements missing."""
+        self.barrier = self._unsettled > 0
+
+    def parse(self, client: Client, name: bytes, definition: bytes, verdict: Verdict | None) -> bytes:
+        statements = client.statements
+        known = statements.get(name)
+        size = len(name) + len(definition) + _OVERHEAD
+        if known is not None and known.serial > self.wiped_at:
+            text = f'prepared statement "{name.decode(errors="replace")}" already exists'
+            return self.refuse(WireError("42P05", text).response("ERROR"))
+        if statements.size + size > MOST_BYTES:
+            text = f"a client's prepared statements may take {MOST_BYTES >> 20} MiB; close some"
+            return self.refuse(WireError("54000", text).response("ERROR"))
+        statement = Statement(definition, verdict, next(_serials), size)
+        statements.put(name, statement)
+        client.group.totals.client_parses += 1
+        return self._prepare(statement, partial(statements.put, name, None))[1]
+
+    def close(self, client: Client, name: bytes) -> None:
+        """The client's own message will do: closing a name that the server does not know is no error."""
+        statement = client.statements.get(name)
+        if statement is None:
+            self._server.expected.append(AFTER_CLOSE)
+        else:
+            client.statements.put(name, None)
+            self._expect(CLOSED, hidden=False, undo=partial(client.statements.put, name, statement))
+
+    def find(self, statement: Statement) -> Copy | None:
+        key = (statement.definition, self._server.scope)
+        copy = self._copies.get(key)
+        if copy is None or copy.serial < statement.serial:
+            return None
+        if statement.shape is not None and copy.shape != statement.shape:
+            return None
+        self._copies.move_to_end(key)
+        return copy
+
+    def supply(self, statement: Statement) -> tuple[Copy | None, bytes]:
+        """When `find` has failed. Without a copy, the client's message must wait if `barrier` is set."""
+        copy = self._copies.get((statement.definition, self._server.scope))
+        if copy is not None and copy.serial > statement.serial and copy.shape is not None:
+            return None, self.refuse(_STALE)
+        copy, messages = self._prepare(statement, None)
+        if statement.shape is None:
+            return copy, messages
+        self._describe(copy, None)
+        self.barrier = True
+        return None, messages + wire.describe_statement(copy.name) + wire.FLUSH
+
+    def describe(self, statement: Statement, copy: Copy) -> bytes:
+        if statement.shape is None:
+            self._describe(copy, statement)
+        else:
+            self._server.expected.append(AFTER_DESCRIBE)
+        return wire.describe_statement(copy.name)
+
+    def stand_in(self, client: Client, name: bytes) -> bytes:
+        """Give the client's DEALLOCATE something of that name to drop."""
+        client.statements.put(name, None)
+        self._server.expected += AFTER_OWN_CLOSE, AFTER_OWN_PARSE
+        return wire.close_statement(name) + wire.parse(name, b"\0\0\0")
+
+    def refuse(self, error: bytes) -> bytes:
+        """Have the server fail at this point, so that it aborts and skips as it would for `error`."""
+        self._server.expected.append(Reply(ERROR, instead=error))
+        return wire.describe_statement(PREFIX + b"refused")
+
+    def expect_wipe(self) -> None:
+        self.wiped_at = next(_serials)
+        self.distrust()
+        self._server.read_all(True)
+
+    def note_tag(self, client: Client, tag: bytes) -> None:
+        if self.wiped_at and tag in (b"DEALLOCATE ALL\0", b"DISCARD ALL\0"):
+            for name in [name for name, each in client.statements.items() if each.serial < self.wiped_at]:
+                client.statements.put(name, None)
+
+    def end_wipe(self) -> None:
+        self.wiped_at = 0
+        self._server.read_all(False)
+
+    def distrust(self) -> None:
+        self._unwanted += [copy.name for copy in self._copies.values()]
+        self._copies.clear()
+
+    def clear(self) -> None:
+        """The server has certainly dropped them all."""
+        self._copies.clear()
+        self._unwanted.clear()
+        self.end_wipe()
+
+    def _prepare(self, statement: Statement, undo: Callable[[], None] | None) -> tuple[Copy, bytes]:
+        """With `undo`, this is the client's own Parse."""
+        server, serial = self._server, next(_serials)
+        copy = Copy(b"%b%d" % (PREFIX, serial), (statement.definition, server.scope), serial)
+        self._file(copy)
+        while len(self._copies) > max(1, server.group.relay.rules.max_prepared_statements):
+            self._unwanted.append(self._copies.popitem(last=False)[1].name)
+        unwanted, self._unwanted = self._unwanted, []
+        for name in unwanted:
+            self._expect(CLOSED, hidden=True, undo=partial(self._discard, name))
+
+        def forget() -> None:
+            if self._copies.get(copy.key) is copy:
+                del self._copies[copy.key]
+            if undo is not None:
+                undo()
+
+        self._expect(PARSED, hidden=undo is None, undo=forget)
+        server.group.totals.server_parses += 1
+        closes = b"".join(map(wire.close_statement, unwanted))
+        return copy, closes + wire.parse(copy.name, statement.definition)
+
+    def _describe(self, copy: Copy, statement: Statement | None) -> None:
+        """With `statement`, the client has asked, and what it is told binds every later copy."""
+        types: list[bytes] = []
+
+        def described(body: bytes) -> None:
+            copy.shape = wire.column_types(body)
+            if statement is not None:
+                statement.shape = copy.shape
+                statement.definition = b"%b\0%b" % (statement.definition.partition(b"\0")[0], types[0])
+                if self._copies.get(copy.key) is copy:
+                    del self._copies[copy.key]
+                    copy.key = (statement.definition, copy.key[1])
+                    self._file(copy)
+
+        def parameters(body: bytes) -> None:
+            types.append(body)
+            self._server.read_all(True)
+
+        self._expect(PARAMETERS, hidden=statement is None, arrived=parameters)
+        self._expect(COLUMNS, hidden=statement is None, arrived=described)
+
+    def _file(self, copy: Copy) -> None:
+        if (old := self._copies.pop(copy.key, None)) is not None:
+            self._discard(old.name)
+        self._copies[copy.key] = copy
+
+    def _discard(self, name: bytes) -> None:
+        self._unwanted.append(name)
+
+    def _expect(
+        self,
+        kind: int,
+        *,
+        hidden: bool,
+        arrived: Callable[[bytes], None] | None = None,
+        undo: Callable[[], None] | None = None,
+    ) -> None:
+        def settle(step: Callable[..., None] | None, *body: bytes) -> None:
+            if step is not None:
+                step(*body)
+            self._unsettled -= 1
+            if not self._unsettled:
+                self.barrier = False
+                self._server.read_all(bool(self.wiped_at))
+
+        self._unsettled += 1
+        self._server.expected.append(Reply(kind, hidden, partial(settle, arrived), partial(settle, undo)))

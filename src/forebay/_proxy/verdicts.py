@@ -1,0 +1,89 @@
+"""What the proxy must do about a statement.
+
+The library's classifier says whether it may leave state. The text only hints at which state: the server is
+asked afterwards, so a false hint costs time and nothing else.
+"""
+
+import re
+from dataclasses import dataclass
+
+from forebay._sql import POSTGRESQL, Effect
+from forebay._sql.dialect import MAX_LENGTH
+
+_CACHE_ENTRIES, _LONGEST_CACHED = 4096, 1024
+_MOST_NAMES = 1000
+_NINES = bytes.maketrans(b"012345678", b"9" * 9)
+
+_WORD = rb"[a-z_\x80-\xff][\w$\x80-\xff]*+"
+_DOTTED_NAME = re.compile(rb"(?<![\w$\x80-\xff.])%b(?:\.%b)++" % (_WORD, _WORD))
+_MAY_BE_QUOTED = re.compile(rb"'|\$(?!9)")
+_PROGRAM = re.compile(rb"\b(?:do|call|discard|reset)\b(?!\s+(?:update|nothing)\b)")
+_RESETS = re.compile(rb"\b(?:reset|discard|default|null)\b")
+_ENDS = re.compile(rb"(?:commit|rollback|abort|end)\b")
+_WIPES = re.compile(rb"\b(?:deallocate|discard)\b")
+_DEALLOCATES = re.compile(rb'\s*deallocate\s+(?:prepare\s+)?(?:"([^"]+)"|(\w+))[\s;]*', re.IGNORECASE)
+# Custom settings and timeouts have no say in how a statement is parsed.
+_INERT = rb"(?:\w++\.|\w+_timeout\b)"
+_RESHAPES = re.compile(rb"\blocal\b(?!\s+%b)|set_config(?!\s*\(\s*'%b)" % (_INERT, _INERT))
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    leaves_state: bool = False
+    sets: bool = False  # it may change any setting for the session
+    resets: bool = False  # it may return one to its default
+    reshapes: bool = False  # what follows it may be parsed differently
+    ends: bool = False  # it may end a transaction or return to a savepoint
+    wipes: bool = False  # it may drop every prepared statement
+    reads_sequences: bool = False
+    deallocates: bytes = b""  # the one prepared statement that it drops
+    names: frozenset[bytes] = frozenset()  # of custom settings that it may set, which no catalog lists
+
+
+_PLAIN = Verdict()
+_verdicts: dict[bytes, Verdict] = {}  # of harmless texts, with 9 for each digit
+
+
+def judge(sql: bytes) -> Verdict | None:
+    """None for a statement that needs no attention, as most do not."""
+    outline = sql.translate(_NINES)
+    verdict = _verdicts.get(outline)
+    if verdict is None:
+        verdict = _read(sql)
+        cacheable = not verdict.leaves_state and len(sql) <= _LONGEST_CACHED
+        if cacheable and not _MAY_BE_QUOTED.search(outline) and not POSTGRESQL.leaves_state(outline):
+            if len(_verdicts) >= _CACHE_ENTRIES:
+                _verdicts.clear()
+            _verdicts[outline] = verdict
+    return None if verdict is _PLAIN else verdict
+
+
+def custom_names(text: bytes) -> frozenset[bytes]:
+    found = dict.fromkeys(_DOTTED_NAME.findall(text.lower().replace(b'"', b"")))
+    return frozenset(list(found)[:_MOST_NAMES])
+
+
+def _read(sql: bytes) -> Verdict:
+    effect, text = POSTGRESQL.effect(sql), sql.lower()
+    reads_sequences = b"lastval" in text or b"currval" in text
+    if effect is Effect.NONE:
+        reshapes = (b"local" in text or b"set_config" in text) and bool(_RESHAPES.search(text))
+        ends = bool(_ENDS.search(text))
+        if reshapes or ends or reads_sequences:
+            return Verdict(reshapes=reshapes, ends=ends, reads_sequences=reads_sequences)
+        return _PLAIN
+    unread = len(sql) > MAX_LENGTH and (b"set " in text or b"set\n" in text)
+    sets = effect is Effect.SESSION or unread or b"set_config" in text or bool(_PROGRAM.search(text))
+    sets = sets or text.lstrip().startswith(b"set")
+    dropped = _DEALLOCATES.fullmatch(sql)
+    return Verdict(
+        leaves_state=True,
+        sets=sets,
+        resets=sets and bool(_RESETS.search(text)),
+        reshapes=sets or bool(_RESHAPES.search(text)),
+        ends=True,
+        wipes=(b"deallocate" in text or b"discard" in text) and bool(_WIPES.search(text)),
+        reads_sequences=reads_sequences,
+        deallocates=(dropped[1] or dropped[2].lower()) if dropped else b"",
+        names=custom_names(text) if sets else frozenset(),
+    )
