@@ -6,10 +6,13 @@ import os
 from dataclasses import asdict
 from typing import Any
 
+from forebay._observe import live
+from forebay._observe.channel_counts import counts
 from forebay._observe.channel_identity import Identity, identify
 from forebay._observe.channel_places import chosen_place
 from forebay._observe.channel_server import Server
 from forebay._observe.log import logger
+from forebay._observe.report import merge
 
 FORMAT = 1
 
@@ -39,7 +42,8 @@ def start() -> None:
 
 def snapshot() -> dict[str, Any]:
     """Who this process is and how its pools are, ready for JSON."""
-    return {"format": FORMAT, "process": asdict(identity()), "pools": []}
+    pools = [report.to_json() for report in merge(live.reports())]
+    return {"format": FORMAT, "process": asdict(identity()), "pools": pools, "counts": counts()}
 
 
 def _answer() -> bytes:

@@ -91,7 +91,7 @@ class Server:
             while callers:
                 if len(self._readers) >= _MOST_READERS:
                     self._drop(next(iter(self._readers)))
-                self._readers[caller := callers.pop()] = answer, monotonic() + _PATIENCE
+                self._readers[caller := callers.pop(0)] = answer, monotonic() + _PATIENCE
                 self._send(caller)
         finally:
             for caller in callers:

@@ -1,0 +1,1 @@
+"""What `doctor` and `top` gather, and how they show it."""

@@ -1,0 +1,76 @@
+"""What other processes have said, checked and put together by application."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, get_type_hints
+
+from forebay._observe.channel import FORMAT
+from forebay._observe.channel_counts import Counts
+from forebay._observe.channel_identity import Identity
+from forebay._observe.report import Report, merge
+
+_IDENTITY = get_type_hints(Identity)
+
+
+@dataclass(frozen=True, slots=True)
+class Process:
+    identity: Identity
+    reports: tuple[Report, ...]
+    counts: Counts
+
+    @classmethod
+    def from_snapshot(cls, snapshot: Any) -> Process:
+        """Raises ValueError for another version or shape."""
+        version = snapshot.get("format") if isinstance(snapshot, dict) else None
+        if version != FORMAT:
+            raise ValueError(f"its format is {version!r}, and this forebay reads {FORMAT}")
+        who, pools, counts = map(snapshot.get, ("process", "pools", "counts"))
+        if not (
+            isinstance(who, dict)
+            and isinstance(pools, list)
+            and isinstance(counts, dict)
+            and all(type(who.get(name)) is kind for name, kind in _IDENTITY.items())
+        ):
+            raise ValueError("its answer has another shape")
+        identity = Identity(**{name: who[name] for name in _IDENTITY})
+        return cls(identity, tuple(map(Report.from_json, pools)), counts)
+
+
+@dataclass(frozen=True, slots=True)
+class Application:
+    key: str
+    title: str
+    directory: str
+    processes: list[Process]
+    pools: list[Report]  # merged across the processes
+
+    def sharing(self, pool: Report) -> int:
+        """How many processes have the pool. Its `pids` may repeat from one host to the next."""
+        return sum(
+            any((each.name, each.server) == (pool.name, pool.server) for each in process.reports)
+            for process in self.processes
+        )
+
+
+def by_application(processes: Iterable[Process]) -> list[Application]:
+    unique = {process.identity.token: process for process in processes if process.reports}
+    services = defaultdict(list)
+    for process in sorted(unique.values(), key=lambda each: (each.identity.host, each.identity.pid)):
+        services[process.identity.host, process.identity.service].append(process)
+    groups: defaultdict[str, list[Process]] = defaultdict(list)
+    for workers in services.values():  # a worker that has changed directory stays with the others
+        groups[Counter(each.identity.application for each in workers).most_common(1)[0][0]] += workers
+    applications = (
+        Application(
+            key,
+            group[0].identity.title,
+            group[0].identity.directory,
+            group,
+            merge(report for process in group for report in process.reports),
+        )
+        for key, group in groups.items()
+    )
+    return sorted(applications, key=lambda each: (each.title, each.directory, each.key))

@@ -1,0 +1,113 @@
+"""Metrics for OpenTelemetry, under its names for database connection pools. Each process reports its own."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from importlib.metadata import version
+from weakref import WeakKeyDictionary
+
+from forebay._observe import live
+from forebay._observe.channel_counts import BOUNDS
+from forebay._observe.diagnosis import diagnose
+from forebay._observe.ledger import taps
+from forebay._observe.report import Report, merge
+
+try:
+    from opentelemetry import metrics
+    from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
+except ImportError as error:
+    raise ImportError(
+        "forebay.opentelemetry needs opentelemetry-api: pip install 'forebay[opentelemetry]'"
+    ) from error
+
+__all__ = ["instrument", "uninstrument"]
+
+_PREFIX = "db.client.connection."
+_POOL, _STATE = f"{_PREFIX}pool.name", f"{_PREFIX}state"
+_LEVELS: dict[str, tuple[str, str, Callable[[Report], int]]] = {
+    "max": ("{connection}", "The pool's budget.", lambda pool: pool.budget),
+    "limit": ("{connection}", "The pool's budget, under its newer name.", lambda pool: pool.budget),
+    "idle.max": ("{connection}", "The most connections that may be idle.", lambda pool: pool.budget),
+    "idle.min": ("{connection}", "The connections kept open when idle.", lambda pool: pool.limits.min_idle),
+    "pending_requests": (
+        "{request}",
+        "Requests that wait for a connection.",
+        lambda pool: pool.gauges.waiting,
+    ),
+}
+_HISTOGRAMS = {
+    "connect": ("create_time", "Time taken to open a connection."),
+    "wait": ("wait_time", "Time spent waiting for a connection."),
+    "hold": ("use_time", "Time from getting a connection to releasing it."),
+}
+
+
+def instrument(meter_provider: MeterProvider | None = None) -> None:
+    """Report every pool of this process, present and future. A second call changes nothing."""
+    provider = meter_provider or metrics.get_meter_provider()
+    if provider not in _instruments:
+        _instruments[provider] = _Instruments(provider)
+    if (instruments := _instruments[provider]) not in taps:
+        taps.append(instruments)
+
+
+def uninstrument(meter_provider: MeterProvider | None = None) -> None:
+    """Stop what `instrument` began."""
+    instruments = _instruments.get(meter_provider or metrics.get_meter_provider())
+    if instruments is not None and instruments in taps:
+        taps.remove(instruments)
+
+
+class _Instruments:
+    """OpenTelemetry cannot remove an instrument, so these fall silent while they are not among the taps."""
+
+    def __init__(self, provider: MeterProvider) -> None:
+        meter = provider.get_meter("forebay", version("forebay"))
+        level = meter.create_observable_up_down_counter
+        level(f"{_PREFIX}count", [self._connections], "{connection}", "Open connections, by state.")
+        for name, (unit, meaning, read) in _LEVELS.items():
+            level(_PREFIX + name, [partial(self._level, read)], unit, meaning)
+        meter.create_observable_counter(
+            f"{_PREFIX}timeouts", [self._timeouts], "{timeout}", "Requests that got no connection in time."
+        )
+        meter.create_observable_gauge(
+            "forebay.diagnosis", [self._findings], "{finding}", "1 while the pool has this finding."
+        )
+        self._histograms = {
+            timing: meter.create_histogram(
+                _PREFIX + name, "s", meaning, explicit_bucket_boundaries_advisory=BOUNDS
+            )
+            for timing, (name, meaning) in _HISTOGRAMS.items()
+        }
+
+    def __call__(self, pool: str, timing: str, durations: Sequence[float]) -> None:
+        record, attributes = self._histograms[timing].record, {_POOL: pool}
+        for seconds in durations:
+            record(seconds, attributes)
+
+    def _reports(self) -> list[Report]:
+        return live.reports() if self in taps else []
+
+    def _level(self, read: Callable[[Report], int], options: CallbackOptions) -> Iterator[Observation]:
+        sums: defaultdict[str, int] = defaultdict(int)
+        for report in self._reports():
+            sums[report.name] += read(report)
+        return (Observation(value, {_POOL: name}) for name, value in sums.items())
+
+    def _connections(self, options: CallbackOptions) -> Iterator[Observation]:
+        sums: defaultdict[tuple[str, str], int] = defaultdict(int)
+        for report in self._reports():
+            sums[report.name, "used"] += report.gauges.in_use
+            sums[report.name, "idle"] += report.gauges.idle
+        return (Observation(value, {_POOL: name, _STATE: state}) for (name, state), value in sums.items())
+
+    def _timeouts(self, options: CallbackOptions) -> Iterator[Observation]:
+        totals = live.totals() if self in taps else {}
+        return (Observation(total.counts.timeouts, {_POOL: name}) for name, total in totals.items())
+
+    def _findings(self, options: CallbackOptions) -> Iterator[Observation]:
+        found = {(pool.name, finding.code) for pool in merge(self._reports()) for finding in diagnose(pool)}
+        return (Observation(1, {_POOL: name, "forebay.diagnosis.code": code}) for name, code in found)
+
+
+_instruments: WeakKeyDictionary[MeterProvider, _Instruments] = WeakKeyDictionary()
