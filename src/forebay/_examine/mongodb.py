@@ -35,6 +35,7 @@ def examine(address: Address, seconds: float) -> Examination:
     login = address.login
     try:
         with _client(address) as client:
+            _reach(client)
             return _examine(client, login, seconds)
     except (pymongo.errors.PyMongoError, ValueError, OSError) as error:
         reason = described(str(error).partition(" (configured timeouts")[0].partition(", Timeout:")[0], login)
@@ -54,12 +55,25 @@ def _client(address: Address) -> Any:
         f"{login.driver}://{login.hosts}/{path}?{query}",
         **{"username": login.user, "password": password_of(login)} if login.user else {},  # type: ignore[arg-type]
         appname=DOCTOR,
+        connect=True,
         maxPoolSize=1,
         serverMonitoringMode="poll",
         readPreference="primaryPreferred",
         timeoutMS=PATIENCE * 1000,
         connectTimeoutMS=PATIENCE * 1000,
     )
+
+
+def _reach(client: Any) -> None:
+    """PyMongo would go on waiting after every member has failed."""
+    deadline = time.monotonic() + PATIENCE
+    while not (topology := client.topology_description).has_known_servers:
+        causes = [member.error for member in topology.server_descriptions().values()]
+        if causes and all(causes):
+            raise causes[0]
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"no member that the URL describes answered in {PATIENCE} s")
+        time.sleep(0.01)
 
 
 def _examine(client: Any, login: Login, seconds: float) -> Examination:

@@ -8,7 +8,15 @@ from forebay._examine.limits import Limit, limits_of
 from forebay._examine.pressure import add_churn, add_limits, add_refusals
 from forebay._examine.report import Advice, Examination, Unseen
 from forebay._examine.secrets import shape_of, without_secrets
-from forebay._examine.sessions import ACTIVE, IDLE, IDLE_IN_TRANSACTION, Session, add_census, add_stalls
+from forebay._examine.sessions import (
+    ACTIVE,
+    IDLE,
+    IDLE_IN_TRANSACTION,
+    Session,
+    add_census,
+    add_stalls,
+    count_of,
+)
 from forebay._examine.visit import DOCTOR, PATIENCE, MysqlVisit, Row, ServerError
 from forebay._sql import MYSQL
 from forebay._tenancy.urls import Address
@@ -43,6 +51,10 @@ _TABLE_WAITS = """
     where wanted.lock_status = 'PENDING' and held.lock_status = 'GRANTED'
       and waiter.thread_id <> holder.thread_id limit 10000
 """
+_RECORD_TABLE_LOCKS = (
+    "UPDATE performance_schema.setup_instruments SET enabled = 'YES'"
+    " WHERE name = 'wait/lock/metadata/sql/mdl';"
+)
 _PROGRAMS = """select processlist_id as id, attr_value as name from performance_schema.session_connect_attrs
     where attr_name = 'program_name'"""
 _ACCOUNTS = """select user as user, max(max_user_connections) as most from mysql.user
@@ -121,8 +133,13 @@ def _sessions(found: Examination, reader: _Reader, instrumented: bool) -> list[S
     blockers = defaultdict(set)
     for wait in waits:
         blockers[wait["waiter"]].add(wait["holder"] or 0)
-    sessions = []
-    for row in reader.visit.rows(_SESSIONS):
+    rows, sessions = reader.visit.rows(_SESSIONS), []
+    unexplained = sum("metadata lock" in (row["state"] or "") and not blockers[row["id"]] for row in rows)
+    if unexplained and instrumented and performance not in reader.denied:
+        what = f"Who holds the tables for which {count_of(unexplained, 'session')} must wait."
+        mend = "It may be any open transaction. This records the locks that are taken from now on."
+        found.unseen.append(Unseen(what, mend, (_RECORD_TABLE_LOCKS,)))
+    for row in rows:
         asleep = IDLE_IN_TRANSACTION if row["id"] in in_transaction else IDLE
         host, _, port = row["host"].rpartition(":")
         sessions.append(

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from contextlib import closing
+from typing import NamedTuple, Self
 
 from forebay._examine.limits import Limit
 from forebay._examine.pressure import add_limits
@@ -17,11 +18,29 @@ CONSOLE = "pgbouncer"
 
 LONG_WAIT = 0.1
 _SLOW_TRANSACTION = 0.5
-_MOSTLY_OUTSIDE = 0.25  # the share of a transaction's time that its statements take
+_MOSTLY_OUTSIDE = 0.6  # of a transaction's time
 _SHORT_PAUSE = 0.02  # round trips alone can leave this much between statements
 _POOL_COLUMNS = ("database", "user", "pool_mode", "cl_active", "cl_waiting", "sv_active", "sv_idle")
 _CONNECTED = ("sv_active", "sv_idle", "sv_used", "sv_tested")
 _TOTALS = ("total_xact_count", "total_xact_time", "total_query_time")
+
+
+class _Work(NamedTuple):
+    """A database's transactions between the two readings. Times are means, in seconds."""
+
+    transactions: int
+    held: float
+    outside: float  # between statements
+
+    @classmethod
+    def of(cls, before: Row, after: Row, server_seconds: float) -> Self:
+        # PgBouncer counts a transaction when it arrives and its time when it ends, with the wait in the
+        # queue. So only the difference of two times is used; while clients wait, every server is held.
+        count, total, in_statements = (int(after.get(name, 0) - before.get(name, 0)) for name in _TOTALS)
+        if total <= 0:
+            return cls(0, 0.0, 0.0)
+        count = max(1, count)
+        return cls(count, server_seconds / count, max(0, total - in_statements) / 1e6 / count)
 
 
 def examine(address: Address, seconds: float) -> Examination:
@@ -48,13 +67,16 @@ def examine(address: Address, seconds: float) -> Examination:
         census: list[tuple[Cell, ...]] = [*counts.most_common()]
         found.tables += [Table.top(f"Clients by {title}", (title, "clients"), census)] * bool(census)
     earlier, later = ({row["database"]: row for row in stats} for stats in (before, after))
+    in_use = Counter[str]()
+    for pool in pools:
+        in_use[pool["database"]] += pool.get("sv_active", 0)
     findings: dict[str, Finding] = {}
     for pool in pools:
         # A burst is what a pooler is for: the queue must be there at both readings, or be old.
         if _wait(pool) >= (LONG_WAIT if _key(pool) in queued else max(1.0, LONG_WAIT)):
             name = pool["database"]
-            work = [int(later.get(name, {}).get(n, 0) - earlier.get(name, {}).get(n, 0)) for n in _TOTALS]
-            finding = _why_waiting(pool, databases.get(name, {}), *work)
+            work = _Work.of(earlier.get(name, {}), later.get(name, {}), in_use[name] * elapsed)
+            finding = _why_waiting(pool, databases.get(name, {}), work)
             findings.setdefault(finding.code, finding)
     found.findings += findings.values()
     return found
@@ -79,7 +101,8 @@ def _wait(pool: Row) -> float:
     return float(pool.get("maxwait", 0) + pool.get("maxwait_us", 0) / 1e6) if pool.get("cl_waiting") else 0.0
 
 
-def _why_waiting(pool: Row, database: Row, finished: int, held_micros: int, busy_micros: int) -> Finding:
+def _why_waiting(pool: Row, database: Row, work: _Work) -> Finding:
+    finished, held, outside = work
     waiting, servers = pool["cl_waiting"], sum(pool.get(name, 0) for name in _CONNECTED)
     figures = {"waiting": waiting, "longest_wait": _wait(pool), "servers": servers, "transactions": finished}
     queue = (
@@ -90,7 +113,6 @@ def _why_waiting(pool: Row, database: Row, finished: int, held_micros: int, busy
     def finding(code: str, cause: str, remedy: str, price: str) -> Finding:
         return Finding(code, f"{queue} {cause}", remedy, price, figures)
 
-    held, busy = (micros / 1e6 / max(1, finished) for micros in (held_micros, busy_micros))
     more = "More connections on the server; check that it has room."
     if database.get("paused"):
         return finding("unreachable", "The database is paused.", "RESUME it on the console.", "None.")
@@ -104,8 +126,8 @@ def _why_waiting(pool: Row, database: Row, finished: int, held_micros: int, busy
         cause = "In session mode a client keeps its server connection until it disconnects."
         remedy = f"Raise pool_size to {servers + waiting}, or use pool_mode = transaction."
         return finding("undersized", cause, remedy, f"{more} Transaction mode keeps no session state.")
-    if finished and busy < _MOSTLY_OUTSIDE * held and held - busy > _SHORT_PAUSE:
-        cause = f"A transaction takes {held * 1000:,.0f} ms, {busy * 1000:,.0f} ms of it in the database."
+    if outside > max(_MOSTLY_OUTSIDE * held, _SHORT_PAUSE):
+        cause = f"A transaction spends {outside * 1000:,.0f} ms between its statements, doing nothing there."
         remedy = "Move other work, such as calls to services, out of transactions."
         return finding("held-outside-database", cause, remedy, "An intermediate state to reconcile.")
     if not finished or held >= _SLOW_TRANSACTION:

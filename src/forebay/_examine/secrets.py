@@ -9,7 +9,8 @@ from forebay._tenancy.urls import Login, Secret
 _LONGEST = 160
 _READ = 2048  # characters of a statement; what follows could not be shown anyway
 _CREDENTIALS = re.compile(
-    r"(?<=://)([^:/@\s]*:)\S+(?:(?=@)|$)|((?:password|passwd|pwd|secret|token|key)\s*[=:]\s*).+", re.I | re.S
+    r"(?<=://)([^:/@\s]*:)(?:\S+(?=@)|[^\s/]+$)|((?:password|passwd|pwd|secret|token|key)\s*[=:]\s*).+",
+    re.I | re.S,
 )
 
 

@@ -29,9 +29,9 @@ class Point:
     busiest_process: float  # its share of one core
 
     @classmethod
-    def of(cls, connections: int, passes: Sequence[Sequence[Tally]], seconds: float) -> Point:
+    def of(cls, connections: int, passes: Sequence[Sequence[Tally]]) -> Point:
         """Each pass has a tally from each process."""
-        rates = [sum(tally.runs for tally in each) / seconds for each in passes]
+        rates = [sum(tally.rate for tally in each) for each in passes]
         latencies = sorted(value for each in passes for tally in each for value in tally.latencies)
         p50, p99 = (latencies[int(share * len(latencies))] if latencies else None for share in (0.5, 0.99))
         return cls(

@@ -146,7 +146,7 @@ class Generator:
 def _signals_blocked() -> Iterator[None]:
     """A child inherits the block, so Ctrl-C reaches only the process that cleans up."""
     resource_tracker.ensure_running()  # starting it would lift the block
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGHUP))
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
     try:
         yield
     finally:

@@ -13,7 +13,7 @@ from forebay._errors import ConfigError, Error
 from forebay._examine.limits import Limit, limits_of
 from forebay._examine.visit import ServerFull, Visit, require_driver
 from forebay._tenancy.targets import Target, Template
-from forebay._tenancy.urls import Address
+from forebay._tenancy.urls import Address, parse
 from forebay._tune.clients import CLIENTS, NAME
 from forebay._tune.curve import Curve, Point, conclude
 from forebay._tune.generator import Generator, cores
@@ -42,11 +42,10 @@ class _Crowded(Exception):
 
 def tune(url: str, sql: Path, options: Options, progress: Callable[[str], None]) -> Curve:
     """`progress` is called several times a second, and may raise to stop the sweep."""
-    template = Template(Target(url))
-    address = template.address
+    address = parse(url)
     if address.login.family not in CLIENTS:
         raise ConfigError("tune measures PostgreSQL, MySQL and MariaDB; give a postgresql:// or mysql:// URL")
-    if template.has_tenants:
+    if Template(Target(url)).has_tenants:
         raise ConfigError("tune measures one database; write a typical tenant's name in place of {tenant}")
     require_driver(address.login)
     script = read_script(sql, address.login.family, writes=options.writes)
@@ -67,7 +66,7 @@ class _Sweep:
         self._progress = progress
         self._status = "Connecting"
         self._seconds = options.seconds / PASSES
-        self._most = options.most
+        self._most, self._timeout = options.most, options.timeout
         self._ceiling = "Raise --max-connections."
         self._passes: dict[int, list[list[Tally]]] = {}
 
@@ -114,7 +113,11 @@ class _Sweep:
                 return
             if not self._passes:
                 generator.rehearse()
-            tallies = generator.load(_WARM_UP * self._seconds, self._seconds, self._check_room)
+            # Queues take one run's time to form, and a window shorter than a run would measure only that.
+            best = max((_rate(each) for passes in self._passes.values() for each in passes), default=0.0)
+            latency = min(count / best, self._timeout) if best else 0.0
+            warm_up = max(_WARM_UP * self._seconds, latency)
+            tallies = generator.load(warm_up, max(self._seconds, latency), self._check_room)
         except _Crowded:
             generator.stop()
         except ServerFull as refusal:
@@ -144,7 +147,11 @@ class _Sweep:
         return self._most
 
     def _points(self) -> list[Point]:
-        return [Point.of(count, passes, self._seconds) for count, passes in sorted(self._passes.items())]
+        return [Point.of(count, passes) for count, passes in sorted(self._passes.items())]
+
+
+def _rate(tallies: list[Tally]) -> float:
+    return sum(tally.rate for tally in tallies)
 
 
 def _is_local(control: Visit) -> bool:

@@ -20,13 +20,13 @@ from forebay._tune.script import Script
 
 @dataclass(slots=True)
 class Tally:
-    runs: float = 0.0  # a run that straddles an edge of the window counts for the part inside
+    rate: float = 0.0  # of runs; one that straddles an edge of the window counts for the part inside
     conflicts: int = 0
     latencies: array[float] = field(default_factory=lambda: array("f"))
     cores: float = 0.0  # the CPU that the generator used
 
     def add(self, other: Tally) -> None:
-        self.runs += other.runs
+        self.rate += other.rate
         self.conflicts += other.conflicts
         self.latencies += other.latencies
         self.cores += other.cores
@@ -70,7 +70,7 @@ def _repeat(client: Client, start: float, end: float) -> Tally:
         succeeded = client.run()
         after = time.monotonic()
         if after > start and succeeded:
-            tally.runs += (min(after, end) - max(before, start)) / (after - before)
+            tally.rate += (min(after, end) - max(before, start)) / (after - before) / (end - start)
             tally.latencies.append(after - before)
         elif after > start:
             tally.conflicts += 1
