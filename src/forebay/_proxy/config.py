@@ -83,8 +83,9 @@ class ProxyConfig:
     max_connections: int = 20  # the budget: every server socket of this proxy
     max_per_tenant: int = 0
     fleet_url: str = field(default="", repr=False)
-    fleet_name: str = ""
+    fleet_name: str = "default"
     fleet_max_connections: int = 0
+    pool_name: str = "proxy"  # in metrics, doctor and top
     metrics_addr: str = "127.0.0.1"
     metrics_port: int = 0
     shutdown_timeout: float = 30
@@ -135,6 +136,7 @@ class ProxyConfig:
     max_prepared_statements: int = 200
     ignore_startup_parameters: tuple[str, ...] = ()
     application_name_add_host: bool = False
+    disable_pqexec: bool = False
 
     server_lifetime: float = 3600  # 0 is the exception: a socket is used once
     server_idle_timeout: float = 600
@@ -144,6 +146,7 @@ class ProxyConfig:
     query_timeout: float = 0
     query_wait_timeout: float = 120
     idle_transaction_timeout: float = 0
+    transaction_timeout: float = 0
 
     def database(self, name: str) -> Database | None:
         """The entry for the name that a client gave."""
@@ -165,6 +168,7 @@ class ProxyConfig:
             database.dbname or database.name,
             server_user,
             database.connect_query,
+            tls=(self.server_tls, self.server_channel_binding),
             mode=own.pool_mode or database.pool_mode or self.pool_mode,
             pool_size=size and size + reserve,
             max_db_connections=first_given(database.max_db_connections, self.max_db_connections),
@@ -181,7 +185,7 @@ class ProxyConfig:
         given = {rule.name: getattr(self, rule.name) for rule in fields(Rules) if hasattr(self, rule.name)}
         given["max_prepared_statements"] = self.max_prepared_statements or ProxyConfig.max_prepared_statements
         given["max_packet_size"] = self.max_packet_size or ProxyConfig.max_packet_size
-        return Rules(**given)
+        return Rules(**given, reuse_servers=self.server_lifetime > 0)
 
     @property
     def asks_servers(self) -> bool:

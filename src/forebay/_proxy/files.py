@@ -1,23 +1,22 @@
 """Lines of configuration files, each with the place to name in an error."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from forebay._errors import ConfigError
 
 _LARGEST = 64 * 2**20
 
 
-class Line(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Line:
     path: str
     number: int
-    text: str
+    text: str = field(repr=False)  # it may hold a password
 
     def __str__(self) -> str:
         return f"{self.path}:{self.number}"
-
-    __repr__ = __str__  # the text may hold a password
 
     def error(self, problem: str) -> ConfigError:
         return ConfigError(f"{self}: {problem}")

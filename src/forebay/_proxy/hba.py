@@ -59,6 +59,8 @@ def read_rules(path: str, named_at: Line | None) -> tuple[Rule, ...]:
 
 def _rule(line: Line) -> Rule:
     fields = [field for field in _FIELD.findall(line.text) if not field.startswith("#")]
+    if '"' in fields or "," in fields:
+        raise line.error("a quote is not closed, or a comma stands apart from its name; mend the list")
     kind = fields[0]
     if kind not in _KINDS:
         raise line.error(f"a rule starts with one of {', '.join(_KINDS)}")
@@ -67,15 +69,20 @@ def _rule(line: Line) -> Rule:
     rest, network = fields[3:], None
     if kind != "local" and (address := rest.pop(0)) != "all":
         try:
-            if "/" not in address:
-                address += f"/{int(ip_address(rest.pop(0))).bit_count()}"
-            network = ip_network(address, strict=False)
+            network = ip_network(address, strict=False) if "/" in address else _masked(address, rest.pop(0))
         except ValueError:
             raise line.error("give the address as all or as a network, such as 10.0.0.0/8") from None
     if len(rest) != 1 or rest[0] not in _METHODS:
         raise line.error(f"end the rule with one of {', '.join(_METHODS)}, and no options")
     databases = _names(line, fields[1], {"all", "sameuser", "replication"})
     return Rule(kind, databases, _names(line, fields[2], {"all"}), network, _METHODS[rest[0]])
+
+
+def _masked(address: str, mask: str) -> IPv4Network | IPv6Network:
+    network = ip_network(f"{address}/{int(ip_address(mask)).bit_count()}", strict=False)
+    if network.netmask != ip_address(mask):
+        raise ValueError(mask)
+    return network
 
 
 def _names(line: Line, field: str, keywords: set[str]) -> Names:

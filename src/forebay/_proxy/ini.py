@@ -19,6 +19,7 @@ _DEEPEST_INCLUDE = 10
 _SECTION = re.compile(r"\[\s*(.*?)\s*\]\s*([;#].*)?")
 _ENTRY = re.compile(r'(?:"((?:[^"]|"")+)"|([^\s="]+))\s*=\s*(.*)')
 _PAIR = re.compile(r"(\w+)\s*=\s*(?:'((?:[^']|'')*)'|([^\s']\S*))(?:\s+|$)")
+_LEFT_EMPTY = re.compile(r"\w+\s*=\s+\w+=\S")  # else the next pair, a password perhaps, would be its value
 
 
 def read_ini(path: str, overrides: Mapping[str, Any]) -> ProxyConfig:
@@ -192,7 +193,7 @@ def derived_budget(config: ProxyConfig) -> tuple[int, str]:
         if database.name != FALLBACK:
             room = min(room, limits.max_db_connections or inf)
         by_database += room
-        named += limits.pool_size if room == inf else room
+        named += (limits.max_db_connections or limits.pool_size) if room == inf else room
     anywhere = Database(FALLBACK)
     by_user = sum(
         min(room, config.destination(anywhere, user).max_user_connections or inf) if user else inf
@@ -207,7 +208,7 @@ def derived_budget(config: ProxyConfig) -> tuple[int, str]:
 def _pairs(line: Line, text: str) -> dict[str, str]:
     pairs, at = {}, 0
     while at < len(text) and text[at] not in ";#":
-        if not (pair := _PAIR.match(text, at)):
+        if _LEFT_EMPTY.match(text, at) or not (pair := _PAIR.match(text, at)):
             raise line.error(
                 "write key=value pairs with spaces between them, and single quotes around a value with spaces"
             )

@@ -71,7 +71,7 @@ class Proof:
     async def _by_md5(self, password: Password | None) -> bool:
         salt = secrets.token_bytes(4)
         response = await self._ask(_MD5, salt)
-        expected = password and password.md5_response(self._user, salt)
+        expected = password.md5_response(self._user, salt) if password else None
         return expected is not None and compare_digest(response, expected + b"\0")
 
     async def _by_scram(self, password: Password | None) -> bool:

@@ -9,6 +9,7 @@ from time import monotonic
 from typing import Any
 
 from forebay._errors import ConfigError
+from forebay._fleet.fleet import Fleet
 from forebay._observe.log import Log, logger
 from forebay._proxy import hba, process, settings, sockets, tls
 from forebay._proxy.accounts import Accounts, Disguise, disguise_key
@@ -18,6 +19,7 @@ from forebay._proxy.client_login import Login
 from forebay._proxy.config import ProxyConfig
 from forebay._proxy.console import Consoles
 from forebay._proxy.listeners import Listeners
+from forebay._proxy.metrics import serving_metrics
 from forebay._proxy.passwords import Password
 from forebay._proxy.records import Destination, Session
 from forebay._proxy.relay import Relay
@@ -26,14 +28,12 @@ from forebay._settings import LONGEST_SECONDS
 
 Load = Callable[[], ProxyConfig]
 
-_AT_ONCE = 0.001
-
 
 async def serve(load: Load) -> None:
     config = load()
     process.become(config.user)
     process.open_log(config)
-    with process.pidfile(config.pidfile):
+    with process.pidfile(config.pidfile), serving_metrics(config):
         await Service(config, load).run()
 
 
@@ -41,6 +41,7 @@ def check(config: ProxyConfig) -> None:
     """What reading the files leaves unchecked."""
     tls.accepting(config.client_tls)
     tls.connecting(config.server_tls)
+    _fleet(config)
 
 
 class Service:
@@ -59,7 +60,9 @@ class Service:
         self._grace = config.shutdown_timeout
         clients, self._room = process.room_for_clients(config)
         self.census = Census(config, clients)
-        self.relay = Relay(self._dial, config.rules(), **_sizes(config), **_pool_times(config))
+        self.relay = Relay(
+            self._dial, config.rules(), name=config.pool_name, fleet=_fleet(config), **_pool_settings(config)
+        )
         self.consoles = Consoles(self)
 
     async def run(self) -> None:
@@ -105,7 +108,7 @@ class Service:
                 config = self._with_fixed_settings(await asyncio.to_thread(self._load))
                 accepting, dialer = tls.accepting(config.client_tls), Dialer(config)
                 process.open_log(config)
-                self.relay.pool.resize(**_sizes(config))
+                self._change_pool(config)
             except ConfigError as error:
                 logger.error("the reload failed, and the old configuration stays: %s", error)
                 raise
@@ -116,14 +119,8 @@ class Service:
             self.relay.rules = config.rules()
             self.relay.reroute(lambda client: self._new_destination(client, before))
             self.consoles.review(before)
-            old = before.config
-            if (old.server_tls, old.server_channel_binding) != (
-                config.server_tls,
-                config.server_channel_binding,
-            ):
-                self.relay.reconnect(None)
             for note in config.notes:
-                if note not in old.notes:
+                if note not in before.config.notes:
                     logger.warning("%s", note)
             logger.info("reloaded")
 
@@ -154,6 +151,11 @@ class Service:
         is_own = old.user == client.user and entry is not None and not entry.password
         password = old.credentials if is_own and isinstance(old.credentials, Password) else None
         return self.accounts.destination(database, client.user, password)
+
+    def _change_pool(self, config: ProxyConfig) -> None:
+        pool = self.relay.pool
+        pool._config._apply({**pool._config._arguments, **_pool_settings(config)})
+        pool.resize()
 
     def _with_fixed_settings(self, config: ProxyConfig) -> ProxyConfig:
         kept = {name: getattr(self.config, name) for name in settings.FIXED}
@@ -200,17 +202,23 @@ class Service:
             self.consoles.tables.tick(monotonic())
 
 
-def _sizes(config: ProxyConfig) -> dict[str, Any]:
+def _pool_settings(config: ProxyConfig) -> dict[str, Any]:
     return {
         "max_connections": config.max_connections,
         "max_per_tenant": config.max_per_tenant or None,
         "max_waiting": min(config.max_client_conn + process.SPARE_FILES, 1_000_000),
-    }
-
-
-def _pool_times(config: ProxyConfig) -> dict[str, Any]:
-    return {
         "idle_timeout": config.server_idle_timeout or None,
-        "max_lifetime": config.server_lifetime or _AT_ONCE,
+        "max_lifetime": config.server_lifetime or None,
         "acquire_timeout": config.server_connect_timeout or LONGEST_SECONDS,
     }
+
+
+def _fleet(config: ProxyConfig) -> Fleet | None:
+    """None leaves it to the environment."""
+    if config.fleet_max_connections:
+        return Fleet(
+            config.fleet_url or None, max_connections=config.fleet_max_connections, name=config.fleet_name
+        )
+    if config.fleet_url:
+        raise ConfigError("fleet_url needs fleet_max_connections, the budget that the proxies share; add it")
+    return None

@@ -85,6 +85,8 @@ _BY_NAME: dict[str, Reader] = {
     "listen_port": _whole(0, 65535),
     "metrics_port": _whole(0, 65535),
     "max_connections": _whole(1, 1_000_000),
+    "fleet_max_connections": _whole(0, 1_000_000),
+    "max_per_tenant": _whole(0, 1_000_000),
     "max_client_conn": _whole(1),
     "unix_socket_mode": _whole(0, 0o7777, base=8),
     **dict.fromkeys(("auth_query", "connect_query", "password", "dbname"), str),
@@ -115,7 +117,7 @@ FIXED = frozenset(
     name
     for name in GENERAL
     if name.startswith(("listen_", "unix_socket_", "fleet_", "metrics_"))
-    or name in ("so_reuseport", "user", "pidfile", "auth_salt_file")
+    or name in ("so_reuseport", "pool_name", "user", "pidfile", "auth_salt_file")
 )
 
 _IGNORED_BECAUSE = {
@@ -136,15 +138,13 @@ _IGNORED_BECAUSE = {
     "OpenSSL chooses the key exchange": "client_tls_dheparams client_tls_ecdhcurve",
     "the proxy has no such feature": (
         "suspend_timeout service_name job_name conffile peer_id cancel_wait_timeout query_wait_notify "
-        "transaction_timeout autodb_idle_timeout"
+        "autodb_idle_timeout"
     ),
 }
 IGNORED = {name: reason for reason, names in _IGNORED_BECAUSE.items() for name in names.split()}
 
 # To ignore one of these would let in someone, or allow something, that the file means to keep out.
-GUARDS = frozenset(
-    {"auth_ident_file", "auth_ldap_options", "client_tls13_ciphers", "server_tls13_ciphers", "disable_pqexec"}
-)
+GUARDS = frozenset({"auth_ident_file", "auth_ldap_options", "client_tls13_ciphers", "server_tls13_ciphers"})
 
 
 def suggestion(name: str, known: Mapping[str, object]) -> str:

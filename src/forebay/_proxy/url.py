@@ -50,7 +50,7 @@ def from_url(url: str, overrides: Mapping[str, Any]) -> ProxyConfig:
     password = Secret(login.password or os.environ.get("PGPASSWORD", ""))
     database = Database(
         FALLBACK if dbname is None or PLACEHOLDER in dbname else dbname,
-        host=options.pop("host", host) or "localhost",
+        host=options.pop("host", "") or host or "localhost",
         port=_read("port", options.pop("port", str(address.port or 5432)), settings.DATABASE["port"]),
         dbname=dbname or "",
         user=login.user,
