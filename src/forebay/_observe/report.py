@@ -148,8 +148,9 @@ class Holder:
     in_transaction: bool = False
     waits_at: str | None = None  # the site at which its owner waits for another connection
     waits_for: float = 0.0
-    # "block": inside the `with` that will release it. "request": its request is running. "function": the
-    # function that took it is running. "moved on": none of those. "ended": its thread, task or request has.
+    # What will release it. "request": its request or task is running. "block": the `with` that took it is.
+    # "suspended": that `with` is in a paused generator. "function": the function that took it is running.
+    # "moved on": none of those, though its thread or task lives. "ended": that has ended, or its request has.
     standing: str = "block"
 
 

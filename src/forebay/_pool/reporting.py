@@ -159,10 +159,12 @@ def holders(engine: Engine, slots: list[Slot], now: float) -> list[Holder]:
         link, owner, in_scope = pooled.link, pooled.holder, pooled.scope
         scope, wait = in_scope and in_scope(), waits.get(owner)
         running = any(frame.f_code is site.code for frame in stacks.of(owner))
-        if running and site.is_block():
-            standing = "block"
-        elif scope and not scope.ended:
+        if scope and not scope.ended:
             standing = "request"
+        elif site.code is None or (running and site.is_block()):
+            standing = "block"
+        elif site.is_block() and not in_scope:  # in a generator, or on a stack that we cannot see
+            standing = "suspended"
         elif in_scope or not stacks.of(owner):
             standing = "ended"
         else:

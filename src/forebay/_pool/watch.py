@@ -63,11 +63,7 @@ class Watch:
         counts = now - self._counted_at >= IDLE_TRANSACTION * 0.9
         self._counted_at = now if counts else self._counted_at
         for holder in reporting.holders(engine, quiet, now) if quiet else ():
-            if (
-                holder.quiet
-                and holder.waits_at is None
-                and holder.standing in ("block", "request", "function")
-            ):
+            if holder.quiet and holder.waits_at is None and holder.standing != "ended":
                 idle = counts and holder.in_transaction and holder.quiet >= IDLE_TRANSACTION
                 engine.ledger.tick.sightings.append(
                     Usage(holder.site, line=holder.line, idle_transactions=int(idle))

@@ -1,0 +1,228 @@
+"""Causes in getting connections at all, and in there being too few for the traffic."""
+
+from collections.abc import Iterator
+from math import ceil
+
+from forebay._observe.evidence import MATERIAL, Evidence, Verdict, counted, rate
+from forebay._observe.finding import Finding
+from forebay._observe.live import MANY_REBUILDS
+from forebay._observe.report import Report, ServerUse, Waits
+from forebay._observe.stats import duration
+
+_NEARLY_FULL = 0.9
+_HEADROOM = 1.25
+_HOPELESS = 3  # times the ceiling
+_DEEP, _FLOOD = 12, 40  # waiters for each connection
+
+
+def unreachable(evidence: Evidence) -> Iterator[Verdict]:
+    report = evidence.report
+    waits = {waits.name: waits for waits in (*report.queued.waits, *report.recent.waits)}
+    failed = waits.get("outage", Waits()).count + waits.get("connect", Waits()).timeouts
+    weight = 0.5 + 2 * failed / (failed + evidence.queueing.delayed or 1)
+    if outages := [outage for outage in report.outages if outage.failures != 1 or failed]:
+        worst = outages[0]
+        more = f" So do connects to {counted(len(outages) - 1, 'other endpoint')}." * (len(outages) > 1)
+        yield Verdict(
+            weight,
+            Finding(
+                "unreachable",
+                f"Connects to {worst.name} have been failing for {duration(worst.seconds)}: "
+                f"{worst.reason}.{more}",
+                "Check that server, the way to it, and the login. The log has the driver's own message.",
+                "None to tenants on other endpoints, which are served meanwhile.",
+                {
+                    "failures": worst.failures,
+                    "seconds": worst.seconds,
+                    "endpoints": len(outages),
+                    "failed": failed,
+                },
+                tenant=worst.tenant,
+            ),
+        )
+    if timeouts := waits.get("lookup", Waits()).timeouts:
+        yield Verdict(
+            0.5 + 2 * timeouts / (timeouts + evidence.queueing.delayed),
+            Finding(
+                "unreachable",
+                f"{counted(timeouts, 'request')} timed out while the lookup function was finding the tenant.",
+                "Check what the lookup function asks. A longer lookup_ttl asks it less often.",
+                "With a longer lookup_ttl, a tenant's move is seen later.",
+                {"failed": timeouts},
+            ),
+        )
+
+
+def server_limit(evidence: Evidence) -> Iterator[Verdict]:
+    report, server = evidence.report, _fullest(evidence.report)
+    refusals, own = report.recent.counts.server_refusals, report.gauges.in_use + report.gauges.idle
+    full = server is not None and server.used >= _NEARLY_FULL * server.limit
+    fleet = evidence.queues.get("fleet", Waits())
+    by_fleet = evidence.hurts and 2 * fleet.seconds > evidence.queueing.seconds
+    if not (refusals or full or by_fleet):
+        return
+    facts, figures = [], {"refusals": float(refusals), "own": own, "budget": report.budget}
+    size = max(1, own // report.pools)
+    if refusals:
+        facts.append(f"The server refused {counted(refusals, 'connect')} for too many connections.")
+    if server is not None:
+        figures |= {"used": server.used, "limit": server.limit}
+        facts.append(f"{server.name} has {server.used} of its {server.limit} usable connections taken.")
+        if refusals and not full:
+            facts.append("The limit may be the role's or the database's own.")
+        if full:
+            size = max(1, int(own * 0.8 * server.limit / max(1, server.used)) // report.pools)
+    if by_fleet:
+        facts.append(f"{counted(fleet.delayed, 'request')} waited for a share of the fleet's budget.")
+    facts.append(f"This pool has {own}, and may take {report.budget}.")
+    cap = f"Lower max_connections to {size} and other clients' pools likewise, or share one fleet budget"
+    yield Verdict(
+        2.0 if refusals else _ordinary_weight(evidence) if evidence.hurts else 0.01,
+        Finding(
+            "server-limit",
+            " ".join(facts),
+            "Raise the fleet's max_connections if the server has room, or put `forebay proxy` in front of it."
+            if by_fleet and not (refusals or full)
+            else f"{cap}, or put `forebay proxy` in front of the server.",
+            "Requests wait in smaller pools; a fleet budget needs Redis; a proxy is one more hop to run.",
+            {**figures, **evidence.suffering()},
+        ),
+    )
+
+
+def pool_per_request(evidence: Evidence) -> Iterator[Verdict]:
+    report = evidence.report
+    counts, leases = report.recent.counts, report.recent.hold.count
+    if report.rebuilds >= MANY_REBUILDS:
+        yield Verdict(
+            3.0,
+            Finding(
+                "pool-per-request",
+                f"{report.built_at} built {report.rebuilds:,} pools for one database in the last "
+                f"{report.window:g} s, and hardly used any. Each pays for its own connects "
+                "and has its own budget.",
+                f"Build the pool at {report.built_at} once, when the module is imported. It "
+                "opens nothing until used.",
+                "None.",
+                {"pools": report.rebuilds},
+                site=report.built_at,
+            ),
+        )
+    elif min(counts.discarded, counts.connects) >= max(20, 2 * report.budget, leases / 2):
+        site = max(report.recent.sites, key=lambda site: site.leases, default=None)
+        yield Verdict(
+            1.0,
+            Finding(
+                "pool-per-request",
+                f"{counted(leases, 'lease')} needed {counted(counts.connects, 'connect')}, at "
+                f"{duration(report.recent.connect.mean)} each: connections are closed or "
+                "broken as fast as they open.",
+                "Do not close a lent connection or cancel its statement; leave the block. "
+                "Check max_lifetime too.",
+                "None.",
+                {"connects": counts.connects, "discarded": counts.discarded, "leases": leases},
+                site=site.name if site else None,
+                route=site.route if site else None,
+            ),
+        )
+
+
+def too_much_traffic(evidence: Evidence, explained: bool) -> Iterator[Verdict]:
+    """`explained` says that other findings account for most of the connections' time."""
+    report, strained, waits = evidence.report, evidence.strained, evidence.queueing
+    if not evidence.hurts:
+        return
+    (setting, size), seconds, served = evidence.limit, evidence.seconds, max(1, strained.hold.count)
+    hold = max(evidence.busy / (strained.hold.count or len(evidence.working) or 1), 1e-6)
+    arrivals = strained.wait.count + strained.counts.gate_shed + report.gauges.waiting_at_gate
+    excess, peak = arrivals / served, strained.peak_waiting
+    figures = {"arrivals": arrivals / seconds, "hold": hold, "ceiling": size / hold, "peak_waiting": peak}
+    figures |= evidence.suffering()
+    ceiling = f"{size} connections, each held {duration(hold)}, serve at most {rate(size / hold)}"
+
+    # A queue that grows steadily says by how much the pool is short. One that comes at once, or stands,
+    # is a crowd of callers, and no pool is large enough for each to have its own.
+    steady = excess >= 1.1 and 2 * strained.surge < peak
+    crowd = peak >= max(64, _DEEP * size) and not steady
+    flood = strained.surge >= max(150, _FLOOD * size)
+    gate = evidence.queues.get("gate", Waits())
+    at_gate = gate.count > 0 and evidence.busy < 0.5 * size * seconds and 2 * gate.delayed > waits.delayed
+    hopeless = excess >= _HOPELESS and (waits.shed > 0 or peak >= _DEEP * size or served > size)
+    if flood or (not explained and (crowd or hopeless or at_gate or 4 * waits.shed >= arrivals)):
+        bound = max(size, int(size / hold * min(1.0, report.limits.acquire_timeout / 2)))
+        if at_gate:
+            cause = "the middleware admits too few at once to keep the pool busy"
+            remedy = "Raise the middleware's concurrency= if the process has room; otherwise add processes."
+        else:
+            cause = ceiling
+            remedy = (
+                "Add capacity or slow the callers down; shedding is already at work." if waits.shed else ""
+            )
+            remedy = (
+                remedy
+                or f"Bound inbound work, with the middleware or max_waiting={bound}, and shed the rest."
+            )
+        yield Verdict(
+            1.05 if flood else _ordinary_weight(evidence),
+            Finding(
+                "overload",
+                f"Up to {counted(peak, 'request')} waited at once and "
+                f"{rate(arrivals / seconds)} arrived, but "
+                f"{cause}. {waits.timeouts:,} timed out and {waits.shed:,} were shed.",
+                remedy,
+                "Refused requests are visible errors, in place of slow answers for all.",
+                {**figures, "max_waiting": bound},
+            ),
+        )
+        return
+    server = _fullest(report)
+    room = (int(_NEARLY_FULL * server.limit) - server.used) // report.pools if server else None
+    if explained or (room is not None and server and server.used >= _NEARLY_FULL * server.limit):
+        return
+    if not evidence.refused and (waits.seconds < 0.75 * evidence.busy or _is_contained(evidence)):
+        return
+    wanted = size * excess * _HEADROOM if steady else min(size + waits.seconds / seconds, 4 * size)
+    wanted = max(size + 1, ceil(wanted) if room is None else min(ceil(wanted), size + room))
+    remedy = f"Raise {setting} from {size} to {wanted}"
+    if setting == "max_connections":
+        reserved = report.limits.max_connections - size
+        remedy = f"Raise max_connections from {size + reserved} to {wanted + reserved}"
+    elif setting == "lanes":
+        remedy = f"Raise the lane's cap from about {size} to {wanted}"
+    elif setting == "max_per_tenant" and wanted > report.limits.capacity:
+        remedy += ", and max_connections with it"
+    if server is not None:
+        figures |= {"server_used": server.used, "server_limit": server.limit}
+    yield Verdict(
+        _ordinary_weight(evidence),
+        Finding(
+            "undersized",
+            f"Holds are short, but {ceiling}. {counted(waits.delayed, 'request')} waited, "
+            f"{duration(figures['mean_wait'])} on average, and {waits.timeouts:,} timed out. "
+            + (
+                f"The server uses {server.used} of {server.limit}."
+                if server
+                else "The server's use is unknown."
+            ),
+            f"{remedy}. `forebay tune` shows whether the server gains from more.",
+            f"{counted((wanted - size) * report.pools, 'more server connection')}.",
+            {**figures, "size": size, "wanted": wanted},
+        ),
+    )
+
+
+def _is_contained(evidence: Evidence) -> bool:
+    """One tenant queues at a low cap of its own while others are served, which is what the cap is for."""
+    limits, tenants = evidence.report.limits, evidence.strained.tenants
+    at_own_cap = evidence.limit[0] == "max_per_tenant" and 2 * limits.tenant_cap <= limits.capacity
+    delayed = [tenant.delayed for tenant in tenants]
+    return at_own_cap and len(tenants) > 1 and max(delayed) >= 0.9 * sum(delayed)
+
+
+def _ordinary_weight(evidence: Evidence) -> float:
+    """More connections come after any fault that is worth a finding."""
+    return MATERIAL * 0.99 * max(0.5, evidence.share(evidence.busy))
+
+
+def _fullest(report: Report) -> ServerUse | None:
+    return max(report.servers, key=lambda server: server.used / (server.limit or 1), default=None)
