@@ -8,9 +8,10 @@ import time
 import asyncpg
 import pytest
 
+import forebay
 import testbed
 from forebay._core import Failure
-from forebay._drivers import adapter, scram
+from forebay._drivers import adapter, psycopg_scram, scram
 from forebay._tenancy.urls import parse
 from tests.harness import release, until
 
@@ -170,3 +171,39 @@ async def test_a_session_killed_before_its_greeting_leaves_no_error_on_the_loop(
     del link
     gc.collect()
     assert "never retrieved" not in caplog.text
+
+
+async def test_libpq_gets_ready_keys_until_the_salt_changes(psycopg_db, fresh_id):
+    if not psycopg_scram._USABLE:
+        pytest.skip("needs libpq 18 on Linux")
+    db, user = psycopg_db, f"keyed_{fresh_id}"
+    db.server.create_role(user)
+
+    async def used_keys(count):
+        used = []
+        for lease in (leases := await db.pool(db.url(user=user), max_connections=count).fill([None] * count)):
+            assert "scram" not in lease.conn.info.dsn
+            used.append(
+                any(item.val for item in lease.conn.pgconn.info if item.keyword == b"scram_client_key")
+            )
+        await release(leases)
+        return used
+
+    assert await used_keys(4) == [False, False, True, True]
+    with pytest.raises(forebay.UnknownTenant) as raised:
+        await db.pool(db.url("missing_{tenant}", user)).connection("a")
+    assert "scram_client_key" not in repr(raised.value.__cause__.pgconn)
+    db.admin(f"ALTER ROLE {user} PASSWORD '{testbed.PASSWORD}'")
+    assert await used_keys(4) == [False] * 4
+    assert db.server.log_text().count(f'authentication failed for user "{user}"') == 1
+    db.admin(f"ALTER ROLE {user} PASSWORD 'another'")
+    with pytest.raises(forebay.Unavailable):
+        await used_keys(1)
+
+
+async def test_a_pooler_that_makes_up_salts_refuses_no_login(psycopg_db):
+    with testbed.PgBouncer(psycopg_db.server, "transaction") as bouncer:
+        await release(
+            await psycopg_db.pool(psycopg_db.url(port=bouncer.port), max_connections=4).fill([None] * 4)
+        )
+        assert "authentication failed" not in bouncer.log_text()

@@ -21,6 +21,7 @@ from forebay._drivers.link import Fault, Fetch, Io, closed_in_transaction, relea
 from forebay._drivers.pooler import Pooler
 from forebay._drivers.postgres import PostgresLink, dsn_of, failure_in
 from forebay._drivers.psycopg_pooler import PooledHandle, named_like
+from forebay._drivers.psycopg_scram import Info, hide_secrets, keys_of
 from forebay._errors import Error
 from forebay._sql import POSTGRESQL
 from forebay._tenancy.urls import Address
@@ -111,6 +112,10 @@ class _Handle:
             self._link.enter()  # raises the reason
         if self._link._pgconn.status != _OK:
             super()._check_connection_ok()  # type: ignore[misc]
+
+    @property
+    def info(self) -> psycopg.ConnectionInfo:
+        return Info(self._link._pgconn)
 
     def cursor(self, *args: Any, **kwargs: Any) -> Any:
         cursor = super().cursor(*args, **kwargs)  # type: ignore[misc]
@@ -218,13 +223,17 @@ class _PsycopgLink(PostgresLink):
         if "connect_timeout" not in given:
             arguments["connect_timeout"] = str(math.ceil(deadline - monotonic()))
         arguments = {**options, **{name: value for name, value in arguments.items() if value is not None}}
-        try:
-            raw = await cls._result(cls._connection_type.connect(dsn_of(login), **arguments))
-        except psycopg.Error as error:
-            if isinstance(error.pgconn, errors.FinishedPGconn):  # error reporters print its fields
-                error.pgconn.password = b""
-                error.pgconn.info = [item for item in error.pgconn.info if b"password" not in item.keyword]
-            raise
+        keys = keys_of((login.server, login.user), None if "scram_client_key" in given else password)
+        while True:
+            uses_keys = bool(keys.arguments)
+            try:
+                raw = await cls._result(keys.connect(cls._connection_type, dsn_of(login), arguments))
+                break
+            except psycopg.Error as error:
+                hide_secrets(error)
+                if not (uses_keys and cls.failure_of(error) is Failure.REFUSED):
+                    raise
+                keys.give_up()  # the password may have been set again, with another salt
         keepalive = not any(name.startswith(("keepalives", "tcp_user_timeout")) for name in given)
         return cls(io, raw, keepalive=keepalive)
 
