@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from sys import _getframe
 from typing import Any
 
@@ -10,6 +11,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db.transaction import TransactionManagementError
 
 from forebay._errors import NoTenant, TenantMismatch
+from forebay._pool.placed import lease_from
 from forebay._tenancy.context import current_tenant
 from forebay.django._awaiting import awaiting
 from forebay.django._config import get_pool, is_central, tenant_aliases
@@ -18,6 +20,11 @@ from forebay.django._parking import Lot, park
 # Frames that stand between the application's line and the pool.
 _GO_BETWEENS = ("django.db.", "django.utils.", "django.template.", "django.shortcuts", "forebay.django.")
 _UNFINISHED = Exception("a lease that ends with this is rolled back")
+
+
+@cache
+def _is_go_between(module: str | None) -> bool:
+    return str(module).startswith(_GO_BETWEENS)
 
 
 class NoTenantSelected(NoTenant, ImproperlyConfigured):
@@ -144,13 +151,10 @@ class LogicalConnection:
         return None
 
     def _lease(self) -> Any:
-        pool = get_pool(self._wrapper.alias)
-        lease = pool.central() if self._is_central else pool.connection()
         frame = awaiting.get() or _getframe(2)
-        while frame.f_globals.get("__name__", "").startswith(_GO_BETWEENS) and frame.f_back:
-            frame = frame.f_back
-        lease.site = pool._sites.find(frame)
-        return lease
+        while _is_go_between(frame.f_globals.get("__name__")) and (caller := frame.f_back):
+            frame = caller
+        return lease_from(frame, get_pool(self._wrapper.alias), central=self._is_central)
 
     def _release(self, held: Held) -> None:
         del self.held[held.tenant]

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Generator
 from functools import cached_property
 from time import monotonic
+from types import coroutine
 from typing import Any, Self
 
 from greenlet import getcurrent  # type: ignore[import-untyped, unused-ignore]
@@ -14,6 +16,7 @@ from sqlalchemy.util.concurrency import in_greenlet
 
 from forebay._core import Reason, State
 from forebay._drivers.link import Fault, released
+from forebay._pool.placed import lease_from
 from forebay._pool.runtime import drive
 from forebay.sqlalchemy._connect import Connector
 
@@ -30,15 +33,17 @@ class Bridge(pool.Pool):
         super().__init__(self.connect)
 
     def connect(self, tenant: str | None = None) -> Checkout:
-        lease = self.pool.connection(tenant)
         checkout = Checkout()
-        checkout._bridge, checkout._lease = self, lease
+        checkout._bridge = self
         if self._dialect.is_async:
-            if lease.site.passes_on and (parent := getcurrent().parent) is not None:
-                lease.site = self.pool._sites.find(parent.gr_frame)  # the coroutine that awaits this greenlet
-            handle = await_only(lease.__aenter__())
+            if not in_greenlet():
+                raise exc.MissingGreenlet("this engine is asynchronous: await it, or use run_sync()")
+            # The site is the coroutine that awaits this greenlet.
+            checkout._lease = lease = lease_from(getcurrent().parent.gr_frame, self.pool, tenant)
+            handle = _await_eagerly(lease.__aenter__())
             checkout.dbapi_connection = self.connector.setups[lease.link].wrap(handle)
         else:
+            checkout._lease = lease = self.pool.connection(tenant)
             checkout.dbapi_connection = lease.__enter__()
         checkout.tenant = lease.tenant
         if self.dispatch.checkout:
@@ -72,6 +77,29 @@ class Bridge(pool.Pool):
     def status(self) -> str:
         stats = self.pool.stats()
         return f"forebay: {stats.in_use} in use, {stats.idle} idle, {stats.waiting} waiting"
+
+
+def _await_eagerly(steps: Any) -> Any:
+    """A warm checkout never suspends, and so needs no switch to the loop's greenlet and back."""
+    try:
+        pending = steps.send(None)
+    except StopIteration as end:
+        return end.value
+    return await_only(_resume(steps, pending))
+
+
+@coroutine
+def _resume(steps: Any, pending: Any) -> Generator[Any, None, Any]:
+    while True:
+        try:
+            yield pending
+        except BaseException as error:
+            try:
+                pending = steps.throw(error)
+            except StopIteration as end:
+                return end.value
+        else:
+            return (yield from steps)
 
 
 class Checkout(pool.PoolProxiedConnection, pool.ConnectionPoolEntry):
