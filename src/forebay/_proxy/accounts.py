@@ -34,11 +34,17 @@ def shared_password(stored: str) -> Password:
 class Disguise:
     """Makes a name without an account look like one with. It outlives reloads."""
 
-    def __init__(self, key: bytes) -> None:
-        self._key = key
+    def __init__(self) -> None:
+        self._key = secrets.token_bytes(_KEY_SIZE)
         self._has_md5 = False
         self._verifiers: Counter[tuple[int, int]] = Counter()  # by iterations and length of salt
         self._lookups: deque[float] = deque(maxlen=32)
+
+    def renew(self, config: ProxyConfig) -> None:
+        self._key = _lasting_key(config) or self._key
+        if not config.asks_servers:  # else the accounts that lookups have shown are still there
+            self._has_md5 = False
+            self._verifiers.clear()
 
     def notice(self, password: Password) -> None:
         self._has_md5 |= password.is_md5
@@ -66,14 +72,14 @@ class Disguise:
             await asyncio.sleep(min(random.choice(self._lookups), 0.1))
 
 
-def disguise_key(config: ProxyConfig) -> bytes:
+def _lasting_key(config: ProxyConfig) -> bytes | None:
     """Stored salts stay the same across restarts, so feigned ones must too. The key is random, because
     anything derived from the passwords would let a stranger test guesses against a salt."""
     stores_salts = config.asks_servers or any(
         Password(stored).verifier for stored in config.passwords.values()
     )
     if not (stores_salts or config.auth_salt_file):
-        return secrets.token_bytes(_KEY_SIZE)
+        return None
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111
     path = Path(config.auth_salt_file or f"{state}/forebay/proxy-salt-v1")
     try:
@@ -87,7 +93,7 @@ def disguise_key(config: ProxyConfig) -> bytes:
         if config.auth_salt_file:
             raise ConfigError(problem) from None
         logger.warning("%s. Until then, a restart changes the salts shown for unknown users", problem)
-        return secrets.token_bytes(_KEY_SIZE)
+        return None
     if len(key) < _KEY_SIZE:
         raise ConfigError(
             f"{path} must hold at least {_KEY_SIZE} random characters; delete it to get new ones"
@@ -114,6 +120,7 @@ class Accounts:
         self._of_databases = {
             database.password: shared_password(database.password) for database in config.databases.values()
         }
+        disguise.renew(config)
         for password in self.listed.values():
             disguise.notice(password)
 
@@ -158,7 +165,7 @@ class Accounts:
         return self._destination(database, server_user, password if server_user == user else None)
 
     def _destination(self, database: Database, server_user: str, looked_up: Password | None) -> Destination:
-        if database.password and database.user in ("", server_user):
+        if database.password and database.user == server_user:
             password: Password | None = self._of_databases[database.password]
         else:
             password = self.listed.get(server_user, looked_up)

@@ -47,8 +47,12 @@ class Channel(asyncio.Protocol):
         session: ssl.SSLObject | None = self.transport.get_extra_info("ssl_object")
         return session
 
+    @property
+    def is_open(self) -> bool:
+        return hasattr(self, "transport") and not (self.lost or self.transport.is_closing())
+
     def send(self, data: bytes) -> None:
-        if not self.transport.is_closing():
+        if self.is_open:
             self.transport.write(data)
 
     async def drain(self) -> None:
@@ -84,7 +88,7 @@ class Channel(asyncio.Protocol):
         while (taken := take()) is None:
             if self.lost:
                 raise ConnectionResetError("the connection was closed")
-            if len(self.buffer) <= _LONGEST_MESSAGE and not self.transport.is_closing():
+            if len(self.buffer) <= _LONGEST_MESSAGE and self.is_open:
                 self.transport.resume_reading()
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter

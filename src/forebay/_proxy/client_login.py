@@ -6,6 +6,7 @@ import asyncio
 import logging
 import socket
 import ssl
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from forebay._proxy import hba, sockets, tls, wire
@@ -20,18 +21,19 @@ if TYPE_CHECKING:
     from forebay._proxy.service import Service
 
 _REFUSAL_DELAY = 0.1  # the same whatever work the refusal took
+_PARTING_TIME = 1.0
 _TLS_HANDSHAKE = b"\x16"
 _NOT_FOR_THE_SESSION = (b"user", b"database", b"replication")
 
 
 class Login:
-    channel: Channel
     user = database = ""
     is_owner = False  # of the process, on its Unix socket
 
     def __init__(self, service: Service, sock: socket.socket, address: object) -> None:
         self._service = service
         self._socket = sock
+        self.channel = Channel()
         self._accepting = service.accepting
         self.host, self.port = sockets.host_and_port(address)
         self._is_local = sock.family == socket.AF_UNIX
@@ -41,14 +43,26 @@ class Login:
         return f"user {self.user[:100]!r} of database {self.database[:100]!r} from {self.host}:{self.port}"
 
     async def run(self) -> None:
-        self.channel = Channel()
         admitted = False
+        try:
+            admitted = await self._attempt()
+            if not admitted and self.channel.is_open:
+                self.channel.transport.close()  # over TLS, libpq takes an abrupt end for an error
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self.channel.hung_up(), _PARTING_TIME)
+        finally:
+            if not hasattr(self.channel, "transport"):
+                self._socket.close()
+            elif not admitted:
+                self.channel.transport.abort()
+
+    async def _attempt(self) -> bool:
         try:
             async with asyncio.timeout(self._service.config.client_login_timeout or None):
                 await self._open()
                 if await self._read_startup():
                     self._admit(await self._authenticate())
-                    admitted = True
+                    return True
         except TimeoutError:
             self._refuse(WireError("57014", "the login took longer than client_login_timeout"))
         except WireError as refusal:
@@ -57,11 +71,7 @@ class Login:
             self._log("the TLS handshake failed: %s", error.reason)
         except OSError:
             pass  # health checks hang up, and so does psql before it asks for the password
-        finally:
-            if not hasattr(self.channel, "transport"):
-                self._socket.close()
-            elif not admitted:
-                self.channel.transport.abort()
+        return False
 
     async def _open(self) -> None:
         sockets.keep_alive(self._socket, self._service.config)
@@ -158,7 +168,7 @@ class Login:
 
     def _admit(self, password: Password | None) -> None:
         service, config = self._service, self._service.config
-        if self.channel.transport.is_closing():
+        if not self.channel.is_open:
             raise ConnectionResetError("the client left")
         if self.database == CONSOLE:
             service.consoles.admit(self)
@@ -197,9 +207,7 @@ class Login:
     def _refuse(self, refusal: WireError) -> None:
         if not isinstance(refusal, _Logged):
             self._log("%r", str(refusal))
-        if hasattr(self.channel, "transport"):
-            self.channel.send(refusal.response())
-            self.channel.transport.close()
+        self.channel.send(refusal.response())
 
     def _log(self, cause: str, *args: object) -> None:
         if self._service.config.log_pooler_errors:

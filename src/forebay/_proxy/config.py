@@ -1,9 +1,12 @@
 """What a proxy was told. Fields have the names of PgBouncer's settings; a time or a limit of 0 is none."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from typing import Literal
 
+from forebay._errors import ConfigError
 from forebay._proxy.hba import Rule
 from forebay._proxy.records import Destination, Mode, Rules
 from forebay._tenancy.urls import PLACEHOLDER
@@ -78,6 +81,8 @@ class ProxyConfig:
     server_tls: Tls = Tls("prefer")
     conffile: str = ""
     notes: tuple[str, ...] = ()  # for the log at start-up: what was ignored, and what was derived
+
+    places: Mapping[str, str] = field(default_factory=dict, compare=False)  # each setting's file and line
 
     # The proxy's own settings.
     max_connections: int = 20  # the budget: every server socket of this proxy
@@ -186,6 +191,17 @@ class ProxyConfig:
         given["max_prepared_statements"] = self.max_prepared_statements or ProxyConfig.max_prepared_statements
         given["max_packet_size"] = self.max_packet_size or ProxyConfig.max_packet_size
         return Rules(**given, reuse_servers=self.server_lifetime > 0)
+
+    @contextmanager
+    def naming_lines(self) -> Iterator[None]:
+        """Put the file and line in front of an error about one of the settings."""
+        try:
+            yield
+        except ConfigError as error:
+            places = (
+                self.places[word] for word in re.findall(r"(?<![\w/])\w+", str(error)) if word in self.places
+            )
+            raise ConfigError(f"{place}: {error}" if (place := next(places, None)) else str(error)) from None
 
     @property
     def asks_servers(self) -> bool:

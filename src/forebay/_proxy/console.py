@@ -94,7 +94,7 @@ class Session:
         status = b"".join(wire.parameter_status(*pair) for pair in _PARAMETERS.items())
         channel.send(wire.authentication(0) + status + wire.message(b"K", bytes(8)) + wire.READY)
         try:
-            while (message := await channel.message())[0] != b"X" and not channel.transport.is_closing():
+            while (message := await channel.message())[0] != b"X" and channel.is_open:
                 self.requested_at = monotonic()
                 if message[0] == b"Q":
                     await self._answer(message[1].rstrip(b"\0").decode(errors="replace"))
@@ -137,6 +137,8 @@ class Session:
             if not self.may_administer:
                 raise WireError("42501", "admin access needed")
             name = _unquoted(words[0]) if words else None
+            if name == "":
+                raise wire.violation("the database's name is empty, or its quote is not closed")
             logger.info("console: %s%s by %s", verb, f" {name!r}" if name else "", self.login)
             await self._administer(verb, name)
         else:

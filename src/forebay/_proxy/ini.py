@@ -82,6 +82,8 @@ class _Reading:
         database = Database(name, parameters=parameters, **self._read(line, pairs, settings.DATABASE))
         if "," in database.host:
             raise line.error("a list of hosts is not supported; give one host, or one name for them all")
+        if database.password and not database.user:
+            self.notes[f"password {line}"] = f"{line}: password= is ignored, since the entry has no user="
         if name in self.databases:
             self.notes[str(line)] = f"{line}: this entry replaces the one at {self.database_places[name]}"
         self.databases[name], self.database_places[name] = database, line
@@ -111,7 +113,8 @@ class _Reading:
 
     def config(self, path: str, overrides: Mapping[str, Any]) -> ProxyConfig:
         values = {**self.values, **overrides}
-        config = assemble(values, databases=self.databases, users=self.users, conffile=path)
+        places = {name: str(line) for name, line in self.places.items() if name not in overrides}
+        config = assemble(values, databases=self.databases, users=self.users, conffile=path, places=places)
         if config.auth_file:
             config = replace(config, passwords=read_auth_file(config.auth_file, self.places.get("auth_file")))
         if config.auth_type == "hba" and config.auth_hba_file:

@@ -12,7 +12,7 @@ from forebay._errors import ConfigError
 from forebay._fleet.fleet import Fleet
 from forebay._observe.log import Log, logger
 from forebay._proxy import hba, process, settings, sockets, tls
-from forebay._proxy.accounts import Accounts, Disguise, disguise_key
+from forebay._proxy.accounts import Accounts, Disguise
 from forebay._proxy.census import Census
 from forebay._proxy.client import Client
 from forebay._proxy.client_login import Login
@@ -31,17 +31,19 @@ Load = Callable[[], ProxyConfig]
 
 async def serve(load: Load) -> None:
     config = load()
-    process.become(config.user)
-    process.open_log(config)
-    with process.pidfile(config.pidfile), serving_metrics(config):
-        await Service(config, load).run()
+    with config.naming_lines():
+        process.become(config.user)
+        process.open_log(config)
+        with process.pidfile(config.pidfile), serving_metrics(config):
+            await Service(config, load).run()
 
 
 def check(config: ProxyConfig) -> None:
     """What reading the files leaves unchecked."""
-    tls.accepting(config.client_tls)
-    tls.connecting(config.server_tls)
-    _fleet(config)
+    with config.naming_lines():
+        tls.accepting(config.client_tls)
+        tls.connecting(config.server_tls)
+        _fleet(config)
 
 
 class Service:
@@ -49,7 +51,7 @@ class Service:
         self.config = config
         self.log = Log()
         self.accepting = tls.accepting(config.client_tls)
-        self.accounts = Accounts(config, Disguise(disguise_key(config)))
+        self.accounts = Accounts(config, Disguise())
         self.disabled: set[str] = set()
         self.logins: dict[asyncio.Task[None], socket.socket] = {}  # oldest first
         self._load = load
@@ -106,13 +108,15 @@ class Service:
         async with self._reloading:
             try:
                 config = self._with_fixed_settings(await asyncio.to_thread(self._load))
-                accepting, dialer = tls.accepting(config.client_tls), Dialer(config)
-                process.open_log(config)
-                self._change_pool(config)
+                with config.naming_lines():
+                    accepting, dialer = tls.accepting(config.client_tls), Dialer(config)
+                    accounts = Accounts(config, self.accounts.disguise)
+                    process.open_log(config)
+                    self._change_pool(config)
             except ConfigError as error:
                 logger.error("the reload failed, and the old configuration stays: %s", error)
                 raise
-            before, self.accounts = self.accounts, Accounts(config, self.accounts.disguise)
+            before, self.accounts = self.accounts, accounts
             self.config, self.accepting, self._dialer = config, accepting, dialer
             self.census.config = config
             self.census.most, self._room = process.room_for_clients(config)
