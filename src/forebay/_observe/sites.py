@@ -132,7 +132,7 @@ def _is_library(frame: FrameType) -> bool:
 def _is_wrapper(frame: FrameType) -> bool:
     """Our own code, or a `@contextmanager` helper, which would otherwise be every lease's site."""
     if _package(frame) in _GO_BETWEENS:
-        return not str(frame.f_globals.get("__name__")).startswith("forebay._cli")
+        return not str(frame.f_globals.get("__name__")).startswith(("forebay._cli", "forebay._pool.placed"))
     caller = frame.f_back
     entered = caller is not None and caller.f_code.co_name in ("__enter__", "__aenter__")
     if not (entered and caller and _package(caller) == "contextlib"):

@@ -220,7 +220,8 @@ def _expire(
     error = None
     if now >= deadline and ticket.flow is not None:
         lease.engine.counters.timeouts += 1
-        error = explain.timeout(scheduler, ticket, holder, now - started, now)
+        shortage = lease.engine.seat.shortage(scheduler) if lease.engine.seat else None
+        error = explain.timeout(scheduler, ticket, holder, now - started, shortage, now)
     scheduler.finish(ticket.holder, now)
     return error
 

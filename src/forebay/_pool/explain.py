@@ -36,8 +36,9 @@ def obstacle(scheduler: Scheduler, ticket: Ticket, now: float) -> str:
         wanted += each.permits
     if wanted > room.limit and room.planned >= room.limit:
         return "max_per_server"
-    allowance, most = scheduler.registry.allowance.limit, capacity(scheduler)
-    if wanted > allowance < most:
+    most = capacity(scheduler)
+    withheld = scheduler.limits.budget - scheduler.limits.central - scheduler.registry.budget.limit
+    if withheld > 0 and wanted > most - withheld:
         return "fleet"
     if wanted > most or any(endpoint.demand and group.planned >= group.limit for group in endpoint.groups):
         return "max_connections"
@@ -50,8 +51,10 @@ def unavailable(failure: Failure | None, cause: BaseException | None) -> Unavail
     return error
 
 
-def timeout(scheduler: Scheduler, ticket: Ticket, holder: int, waited: float, now: float) -> AcquireTimeout:
-    """The error for a ticket that is still waiting."""
+def timeout(
+    scheduler: Scheduler, ticket: Ticket, holder: int, waited: float, shortage: str | None, now: float
+) -> AcquireTimeout:
+    """The error for a ticket that is still waiting. `shortage` is what the fleet has to say, if anything."""
     flow = ticket.flow
     assert flow is not None
     endpoint, lane, tenant = flow.endpoint, flow.lane, flow.tenant
@@ -68,7 +71,9 @@ def timeout(scheduler: Scheduler, ticket: Ticket, holder: int, waited: float, no
             lent[:] = chosen
         return len(chosen) >= cap
 
-    if server.central and keep([s for s in lent if s.endpoint.server.central], server.room.limit):
+    if shortage and flow.admitted and outage is None:
+        limit, reason = "fleet", shortage
+    elif server.central and keep([s for s in lent if s.endpoint.server.central], server.room.limit):
         limit, reason = "central_connections", f"all {len(lent)} for the central database are in use"
     elif not server.central and keep(
         [s for s in lent if not s.endpoint.server.central], scheduler.registry.budget.limit

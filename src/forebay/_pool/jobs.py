@@ -19,6 +19,7 @@ from forebay._observe.ticks import tenant_of
 from forebay._pool import errands, explain, files, survey
 from forebay._pool.pooled import Pooled
 from forebay._pool.reporting import place_of
+from forebay._pool.threads import bounded
 from forebay._tenancy.targets import UNBOUND, TenantRoute
 
 if TYPE_CHECKING:
@@ -191,7 +192,7 @@ async def _ask(engine: Engine, provider: Callable[[], object], deadline: float) 
 
     async def ask() -> None:
         try:
-            answers.append(await io.within(io.call(provider), deadline))
+            answers.append(await io.within(io.call(bounded(provider, deadline)), deadline))
         except Exception as error:
             answers.append(error)
         io.wake(answered)

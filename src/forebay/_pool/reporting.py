@@ -53,9 +53,8 @@ def identity(config: Config) -> Report:
 
 def capacity(scheduler: Scheduler) -> int:
     """How many leases tenants can hold at once."""
-    registry = scheduler.registry
-    monitors = max(0, registry.allowance.planned - len(scheduler.slots))
-    return max(1, int(registry.budget.limit) - monitors)
+    monitors = max(0, scheduler.registry.allowance.planned - len(scheduler.slots))
+    return max(1, scheduler.limits.budget - scheduler.limits.central - monitors)
 
 
 def report(engine: Engine, window: float, *, lines: bool = True) -> Report:
