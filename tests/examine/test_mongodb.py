@@ -33,6 +33,19 @@ def test_a_client_for_each_request(mongo, meanwhile):
     assert (finding.code, finding.figures["created"] >= 30) == ("pool-per-request", True)
 
 
+def test_a_long_operation_shows_without_its_values(mongo, monkeypatch, background):
+    monkeypatch.setattr(sessions, "LONG_STATEMENT", 0)
+    with mongo.admin() as client, client.start_session() as session:
+        client.examined.slow.insert_one({})
+        query = {"$where": "sleep(30000) || 'hunter2'"}
+        background(lambda: client.examined.slow.find_one(query, session=session))
+        found = eventually(lambda: (seen := look(mongo.url(user="root"))).advice and seen)
+        client.admin.command("killSessions", [session.session_id])
+        client.drop_database("examined")
+    assert "find examined.slow" in found.advice[0].summary
+    assert "hunter2" not in text_of(found)
+
+
 def test_the_grant_that_it_names_shows_what_was_hidden(mongo):
     mongo.create_user('examine "r"', database="examined")
     found = look(mongo.url(user='examine "r"'))
@@ -79,5 +92,8 @@ def test_a_server_that_fills_and_refuses(meanwhile):
     meanwhile(flood)
     with server, ExitStack() as stack:
         near, refused = look(server.url(user="root")).findings
+        flood()
+        with pytest.raises(forebay.Error, match="no connection to spare"):
+            look(server.url(user="root"))
     assert (near.code, near.figures["usable"]) == ("server-limit", 40)
     assert refused.figures["refused"] >= 5

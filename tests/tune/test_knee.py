@@ -1,4 +1,5 @@
 from array import array
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -77,6 +78,12 @@ def test_a_disturbed_pass_is_outvoted_and_mentioned():
 def test_a_busy_generator_names_no_knee(cores, processes, shared_cores, verdict):
     result = conclude("db", points(6, cores, processes), "", shared_cores)
     assert (result.verdict, result.knee is None) == (verdict, verdict != "knee")
+
+
+def test_a_generator_that_gets_no_core():
+    starved = [replace(point, starved=0.5) for point in points(6)]
+    assert conclude("db", starved, "", None).verdict == "generator-bound"
+    assert "waited for a core 50%" in conclude("db", starved, "", 2).notes[-1]
 
 
 @pytest.mark.parametrize("width", [40, 60, 80, 200])

@@ -47,6 +47,7 @@ def test_the_files_own_ending_is_kept(text, commits):
         ("mysql", "call transfer()", "--allow-writes"),
         ("mysql", "set @a = 1", "--allow-writes"),
         ("mysql", "select 1 into outfile 'x'", "--allow-writes"),
+        ("mysql", "select 'a\\' into outfile \"x\" -- '", "--allow-writes"),
         ("mysql", "select 1 /*! into outfile 'x' */", "would run this comment"),
     ],
 )

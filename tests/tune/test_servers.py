@@ -24,7 +24,11 @@ POSTGRES_SETUP = """
     create procedure escape() language plpgsql
         as 'begin commit; set transaction read write; delete from tuned; commit; end';
 """
-MYSQL_SETUP = "create function wipe() returns int deterministic begin delete from tuned; return 1; end"
+MYSQL_SETUP = """
+    create function wipe() returns int deterministic begin delete from tuned; return 1; end;
+    create function unlock_() returns int deterministic
+        begin set session transaction read write; return 1; end
+"""
 
 
 @pytest.fixture(scope="module")
@@ -96,6 +100,7 @@ def test_the_knee_of_a_load_that_two_can_run_at_once(server, file):
     result = CliRunner().invoke(command, [server.url("tuned", "tuner"), *map(str, options)])
     curve = json.loads(result.stdout)
     assert [point["connections"] for point in curve["points"]] == [1, 2, 3, 4, 6]
+    assert all(point["generator_cores"] > 0 for point in curve["points"])
     assert (result.exit_code, curve["setting"]) == (0, {"max_connections": 2})
 
 
@@ -164,6 +169,8 @@ def test_the_server_refuses_what_the_files_check_would_let_through(server):
             ["select set_config('default_transaction_read_only', 'off', false)", "select wipe()"],
             ["select set_config('transaction_read_only', null, true)", "select wipe()"],
         ]
+    else:
+        attempts += [["select unlock_()", "select wipe()"]]
     for texts in attempts:
         made = client(server, Script(tuple(Statement(1, text, ()) for text in texts), False, False))
         with closing(made.visit), pytest.raises(forebay.Error, match="line 1"):
@@ -178,6 +185,14 @@ def test_writes_when_allowed(server, ending, kept):
     with closing(made.visit):
         assert made.run()
     assert ask(server, "select count(*) from tuned where id = 2") == kept
+
+
+@only_postgres
+def test_a_lost_conflict_is_counted_and_not_fatal(server):
+    text = "do 'begin raise serialization_failure; end'"
+    made = client(server, parse_script(text, "postgresql", writes=True))
+    with closing(made.visit):
+        assert [made.run(), made.run()] == [False, False]
 
 
 @only_postgres

@@ -120,9 +120,8 @@ class PostgresClient(Client):
 
     @staticmethod
     def alive(control: Visit, sessions: Collection[int]) -> list[int]:
-        # The name guards against a process number that has been used again.
-        query = "select pid from pg_catalog.pg_stat_activity where pid = any(%s) and application_name = %s"
-        return [row["pid"] for row in control.rows(query, list(sessions), NAME)]
+        query = "select pid from pg_catalog.pg_stat_activity where pid = any(%s) and usename = session_user"
+        return [row["pid"] for row in control.rows(query, list(sessions))]
 
     @staticmethod
     def kill(control: Visit, session: int) -> None:

@@ -14,6 +14,7 @@ FORMAT_VERSION = 1
 
 _FULL_PROCESS = 0.75  # of a core, beyond which threads queue for the GIL
 _SHARE_OF_MACHINE = 0.3  # beyond which a server on the same machine lacks the cores that the generator takes
+_STARVED = 0.2
 _NOISY = 0.25
 
 
@@ -27,6 +28,7 @@ class Point:
     conflicts: int
     generator_cores: float
     busiest_process: float  # its share of one core
+    starved: float  # the share of the clients' time spent waiting for a core
 
     @classmethod
     def of(cls, connections: int, passes: Sequence[Sequence[Tally]]) -> Point:
@@ -43,6 +45,7 @@ class Point:
             sum(tally.conflicts for each in passes for tally in each),
             median(sum(tally.cores for tally in each) for each in passes),
             median(max(tally.cores for tally in each) for each in passes),
+            median(sum(tally.starved for tally in each) for each in passes) / connections,
         )
 
 
@@ -76,6 +79,11 @@ def conclude(server: str, points: list[Point], ceiling: str, shared_cores: int |
             f" its limit. The server can do at least {_rate(max(point.throughput for point in points))}."
         )
         return Curve(server, points, "generator-bound", None, summary, notes)
+    if judged.starved >= _STARVED:
+        notes.append(
+            f"The generator shares the server's machine, and waited for a core {judged.starved:.0%} of the"
+            " time. The figures may be low; another machine would give truer ones."
+        )
     if knee is None:
         summary = (
             f"No knee was reached: the curve had not levelled off by {_connections(last)}"
@@ -96,6 +104,9 @@ def _generator_limit(point: Point, shared_cores: int | None) -> str | None:
         return f"took {point.generator_cores:.1f} of the {shared_cores} cores that it shares with the server"
     if point.busiest_process >= _FULL_PROCESS:
         return f"had a process that was {point.busiest_process:.0%} busy"
+    # Beside a saturated server the generator is bound to wait for cores; anywhere else it should not.
+    if not shared_cores and point.starved >= _STARVED:
+        return f"waited for a core {point.starved:.0%} of the time"
     return None
 
 

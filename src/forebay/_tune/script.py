@@ -21,7 +21,7 @@ _PLAIN_BEGIN = words("begin start transaction work read only")
 _PLAIN_END = words("commit end rollback transaction work")
 _OWN_SETTINGS = words(
     "transaction characteristics transaction_read_only default_transaction_read_only tx_read_only autocommit"
-    " statement_timeout application_name role authorization global persist persist_only password"
+    " statement_timeout role authorization global persist persist_only password"
 )
 
 
@@ -63,12 +63,13 @@ def parse_script(text: str, family: str, *, writes: bool) -> Script:
     if not statements:
         raise ConfigError("the SQL file holds no statement to measure")
     for statement in statements:
-        if objection := _objection(statement.tokens, family, writes):
+        if objection := _objection(statement, family, writes):
             raise ConfigError(f"line {statement.line} of the SQL file: {objection}")
     return Script(tuple(statements), writes, commits)
 
 
-def _objection(tokens: tuple[str, ...], family: str, writes: bool) -> str | None:
+def _objection(statement: Statement, family: str, writes: bool) -> str | None:
+    tokens = statement.tokens
     verb = tokens[0]
     if verb in _TRANSACTION_CONTROL:
         return f"each run of the file is one transaction, which tune begins and ends; remove {verb.upper()}"
@@ -76,10 +77,19 @@ def _objection(tokens: tuple[str, ...], family: str, writes: bool) -> str | None
         return f"tune does not run a SET of {min(own).upper()}; remove it"
     if verb not in _READING[family] | _WRITING:
         return f"tune repeats queries and changes of rows, and a statement cannot start with {verb[:30]!r}"
-    to_file = family == "mysql" and "into" in tokens and not {"outfile", "dumpfile"}.isdisjoint(tokens)
+    to_file = family == "mysql" and _exports(statement.text)
     if not writes and (verb not in _READING[family] or to_file):
         return f"{'INTO a file' if to_file else verb.upper()} may write, so it needs --allow-writes"
     return None
+
+
+def _exports(text: str) -> bool:
+    """READ ONLY lets MySQL write a file. Its sql_mode decides where strings end, so each reading counts."""
+    readings = [each for reader in lexer.MYSQL for each in reader.statements(text.encode().decode("latin-1"))]
+    return any(
+        {"outfile", "dumpfile"}.intersection(tokens) or tokens[-1:] == [lexer.UNCERTAIN]
+        for tokens in readings
+    )
 
 
 def _split(text: str, family: str) -> Iterator[Statement]:

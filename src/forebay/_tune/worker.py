@@ -11,6 +11,7 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 from forebay._errors import Error
 from forebay._tenancy.urls import Address
@@ -24,12 +25,13 @@ class Tally:
     conflicts: int = 0
     latencies: array[float] = field(default_factory=lambda: array("f"))
     cores: float = 0.0  # the CPU that the generator used
+    starved: float = 0.0  # how many of its threads, on average, were ready and had no core to run on
 
     def add(self, other: Tally) -> None:
         self.rate += other.rate
         self.conflicts += other.conflicts
         self.latencies += other.latencies
-        self.cores += other.cores
+        self.starved += other.starved
 
 
 class _Worker:
@@ -65,7 +67,8 @@ class _Worker:
 
 def _repeat(client: Client, start: float, end: float) -> Tally:
     tally = Tally()
-    before = time.monotonic()
+    began = before = time.monotonic()
+    waited = _time_without_core()
     while before < end:
         succeeded = client.run()
         after = time.monotonic()
@@ -75,7 +78,16 @@ def _repeat(client: Client, start: float, end: float) -> Tally:
         elif after > start:
             tally.conflicts += 1
         before = after
+    tally.starved = (_time_without_core() - waited) / (time.monotonic() - began)
     return tally
+
+
+def _time_without_core() -> float:
+    """For this thread, because of other programs or a container's quota. Only Linux tells."""
+    try:
+        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    except OSError:
+        return 0.0
 
 
 def serve(pipe: Connection, address: Address, script: Script, timeout: float) -> None:
