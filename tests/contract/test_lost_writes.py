@@ -146,3 +146,10 @@ async def test_fetching_from_a_write_raises_nothing_once_it_is_committed(backend
     assert await pool.call(pool.pool.fetchone, f"INSERT INTO item VALUES ({two_ids})", tenant="a") is None
     assert await pool.call(pool.pool.fetchall, f"INSERT INTO item VALUES ({two_ids + 1})", tenant="a") == []
     assert len(stored(backend, two_ids)) == 2
+
+
+@pytest.mark.parametrize("call", ["lastval()", "LAST_INSERT_ID()", "last_insert_rowid()"])
+async def test_a_lone_statement_cannot_ask_for_the_last_key(backend, call):
+    pool = backend.pool()
+    with pytest.raises(forebay.ConfigError, match="RETURNING"):
+        await pool.call(pool.pool.fetchone, f"SELECT {call}", tenant="a")

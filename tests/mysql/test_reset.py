@@ -61,7 +61,8 @@ async def test_an_insert_id_does_not_reach_another_tenant(backend):
     backend.admin("a", "CREATE TABLE IF NOT EXISTS counted (id serial)")
     pool = backend.pool()
     await pool.call(pool.pool.execute, "INSERT INTO counted VALUES ()", tenant="a")
-    assert await pool.call(pool.pool.fetchone, "SELECT LAST_INSERT_ID()", tenant="b") == (0,)
+    async with pool.connection("b") as lease:
+        assert await lease.value("SELECT LAST_INSERT_ID()") == 0
 
 
 async def test_a_pool_without_tenants_returns_to_its_database(backend):

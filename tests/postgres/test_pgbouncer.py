@@ -199,7 +199,7 @@ async def test_lastval_is_never_another_clients(db, bouncer, schema):
         other.execute("INSERT INTO numbered DEFAULT VALUES")
     pool, tenant = behind(db, bouncer, schema=schema), schema and "b"
     with pytest.raises(Exception, match="not yet defined"):
-        await pool.call(pool.pool.fetchone, "SELECT lastval()", tenant=tenant)
+        await pool.call(pool.pool.fetchone, "SELECT 1, lastval()", tenant=tenant)
     async with pool.transaction(tenant) as lease:
         own = await lease.value("INSERT INTO public.numbered DEFAULT VALUES RETURNING id")
         assert await lease.value("SELECT lastval()") == own

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import aiosqlite
 
+from forebay._drivers.last_value import refuse_last_value
 from forebay._drivers.link import Fault, Fetch, Io, released
 from forebay._drivers.sqlite import SqliteLink, connect
 from forebay._tenancy.urls import Address
@@ -130,4 +131,5 @@ class AiosqliteLink(SqliteLink):
         super().take_back(handle._connection)
 
     async def run(self, handle: Any, sql: Any, params: Any, fetch: Fetch) -> Any:
+        refuse_last_value(sql)
         return await self.offload(self._run, handle._connection, sql, params, fetch)

@@ -21,6 +21,7 @@ from asyncpg.protocol import protocol as protocol_module
 
 from forebay._core import Failure
 from forebay._drivers.asyncpg_pooler import SYNC, PooledProtocol
+from forebay._drivers.last_value import refuse_last_value
 from forebay._drivers.link import Fault, Fetch, Io, released
 from forebay._drivers.pooler import Pooler
 from forebay._drivers.postgres import PostgresLink, dsn_of, failure_in, timeouts_to_set
@@ -420,6 +421,7 @@ class AsyncpgLink(PostgresLink):
         self.unsynced = False
 
     async def run(self, handle: Any, sql: Any, params: Any, fetch: Fetch) -> Any:
+        refuse_last_value(sql)
         if isinstance(params, str | bytes | Mapping):
             raise TypeError("asyncpg takes its parameters as a list or tuple, for $1, $2...")
         if fetch == "count":

@@ -14,6 +14,7 @@ from typing import Any, ClassVar, Self
 from forebay._core import Failure
 from forebay._drivers import mysql_codes as codes
 from forebay._drivers import mysql_session as session
+from forebay._drivers.last_value import refuse_last_value
 from forebay._drivers.link import BindingRefused, Fault, Fetch, Io, MissingBinding, closed_in_transaction
 from forebay._drivers.mysql_connect import connect_arguments
 from forebay._drivers.sockets import SocketLink
@@ -418,6 +419,7 @@ class MysqlLink(SocketLink):
             await self.bounded(self._send([session.query(session.ROLLBACK)], None), deadline)
 
     async def run(self, handle: Any, sql: Any, params: Any, fetch: Fetch) -> Any:
+        refuse_last_value(sql)
         cursor = handle.cursor()
         await self.result(cursor.execute(sql, params))
         if fetch == "count":

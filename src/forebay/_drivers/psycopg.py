@@ -17,6 +17,7 @@ from psycopg import errors, generators, pq, waiting
 from psycopg.adapt import AdaptersMap
 
 from forebay._core import Failure
+from forebay._drivers.last_value import refuse_last_value
 from forebay._drivers.link import Fault, Fetch, Io, closed_in_transaction, released
 from forebay._drivers.pooler import Pooler
 from forebay._drivers.postgres import PostgresLink, dsn_of, failure_in
@@ -391,6 +392,7 @@ class _PsycopgLink(PostgresLink):
         return isinstance(error, psycopg.Rollback) and self._began
 
     async def run(self, handle: Any, sql: Any, params: Any, fetch: Fetch) -> Any:
+        refuse_last_value(sql)
         # One statement is atomic by itself, so BEGIN and COMMIT can go unless BEGIN has options.
         if handle._get_tx_start_command() == b"BEGIN":
             handle._autocommit = True

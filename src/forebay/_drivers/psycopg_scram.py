@@ -57,7 +57,7 @@ class Keys:
                 yield
             finally:
                 pgconn.untrace()
-                # After a failure that call does nothing, and at exit C would flush to the descriptor's next owner.
+                # That does nothing after a failure, and at exit C would flush to the descriptor's next owner.
                 ctypes.CDLL(None).fflush(None)
             trace.seek(0)
             found = _CHALLENGE.search(trace.read())

@@ -18,6 +18,7 @@ from weakref import WeakSet
 
 from forebay import _errors
 from forebay._core import Failure
+from forebay._drivers.last_value import refuse_last_value
 from forebay._drivers.link import CannotReset, Fetch, Io, Link, closed_in_transaction
 from forebay._drivers.sqlite_handle import Handle, Stream
 from forebay._settings import Timeouts
@@ -270,6 +271,7 @@ class SqliteLink(Link):
         self._restore()
 
     async def run(self, handle: Any, sql: Any, params: Any, fetch: Fetch) -> Any:
+        refuse_last_value(sql)
         return self._run(handle, sql, params, fetch)
 
     def _run(self, handle: Handle, sql: Any, params: Any, fetch: Fetch) -> Any:
