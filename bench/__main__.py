@@ -12,10 +12,14 @@ import uvloop
 from bench import (
     checkout,
     churn,
+    diagnosis,
     django_views,
     fairness,
+    fleet,
     mongo,
     overload,
+    planning,
+    proxy,
     recovery,
     scale,
     sqlalchemy_engine,
@@ -39,6 +43,10 @@ BENCHMARKS = {
     **sqlalchemy_engine.BENCHMARKS,
     **django_views.BENCHMARKS,
     **overload.BENCHMARKS,
+    **diagnosis.BENCHMARKS,
+    **planning.BENCHMARKS,
+    **fleet.BENCHMARKS,
+    **proxy.BENCHMARKS,
 }
 POSITIVE = click.FloatRange(0, min_open=True)
 

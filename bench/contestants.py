@@ -82,7 +82,7 @@ async def connect_per_request(driver, url, budget):
 
 
 @asynccontextmanager
-async def pgbouncer(driver, lab, tenants, budget, size, latency):
+async def pgbouncer(driver, lab, tenants, budget, size, latency, program=testbed.PgBouncer):
     """Transaction mode, with the clients' connections open beforehand.
 
     It runs beside the server, so `latency` delays its clients and not its reconnects.
@@ -92,20 +92,22 @@ async def pgbouncer(driver, lab, tenants, budget, size, latency):
     logins = """select format('"%s" "%s"', rolname, rolpassword) from pg_authid where rolcanlogin"""
     secrets.write_text("\n".join(lab.postgres.values(logins)) + "\n")
     secrets.chmod(0o644)
-    server = testbed.PgBouncer(
+    server = program(
         lab.postgres,
         "transaction",
         auth_file=secrets,
         max_user_connections=budget,
         default_pool_size=size,
         max_client_conn=4 * len(tenants) + 100,
+        server_tls_sslmode="disable",
         log_connections=0,
         log_disconnections=0,
     )
     async with AsyncExitStack() as stack:
         stack.enter_context(server)
-        with server.admin() as console:
-            lab.versions[console.execute("show version").fetchone()[0]] = None
+        if program is testbed.PgBouncer:
+            with server.admin() as console:
+                lab.versions[console.execute("show version").fetchone()[0]] = None
         port = stack.enter_context(route(latency, server))
         pools = {}
         opening = asyncio.Semaphore(8)
