@@ -43,7 +43,6 @@ RESET = (
     "SET SESSION AUTHORIZATION DEFAULT;RESET ROLE;RESET ALL;CLOSE ALL;UNLISTEN *;DEALLOCATE ALL;"
     "DISCARD TEMP;DISCARD SEQUENCES;SELECT WHERE pg_catalog.pg_advisory_unlock_all() IS NULL;"
 )
-_RESET = RESET
 _READ_ONLY_ERROR = "25006"
 _ATTRIBUTES = "target_session_attrs"
 # Servers that have taken writes from this process. One that stops was demoted; any other is a replica.
