@@ -12,6 +12,7 @@ from forebay._errors import Overloaded
 
 _HOLDS_AVERAGED = 100
 _NEARLY_FULL = 0.75
+_SLACK = 1.25  # the pace wavers, and each dip would otherwise cost a waiting request its place
 
 
 @functools.lru_cache(maxsize=4096)
@@ -24,7 +25,7 @@ class Gate:
 
     def __init__(self, permits: int, per_tenant: int, max_waiting: int, max_wait: float) -> None:
         self.max_wait = max_wait
-        self._max_waiting = max_waiting
+        self._max_waiting = self._bound = max_waiting
         self._lock = threading.Lock()
         self._scheduler = Scheduler(Limits(permits, (per_tenant,), max_waiting=max_waiting), Random())
         self._mean_hold = 0.0
@@ -74,13 +75,13 @@ class Gate:
         """Keep what can be served in half of `max_wait`, so that the rest is refused now, and not then."""
         limits = self._scheduler.limits
         per_second = limits.tenant_caps[0] / max(self._mean_hold, 1e-6)
-        bound = min(self._max_waiting, max(limits.budget, int(per_second * self.max_wait / 2)))
-        if bound != limits.max_waiting:
-            self._scheduler.limits = replace(limits, max_waiting=bound)
+        self._bound = min(self._max_waiting, max(limits.budget, int(per_second * self.max_wait / 2)))
+        if (most := min(self._max_waiting, int(self._bound * _SLACK))) != limits.max_waiting:
+            self._scheduler.limits = replace(limits, max_waiting=most)
 
     def _has_its_share(self, ticket: Ticket) -> bool:
         """Of a queue that is nearly full. A full one makes room by refusing a request that has waited."""
-        flow, bound = ticket.lane.flows.get(ticket.route), self._scheduler.limits.max_waiting
+        flow, bound = ticket.lane.flows.get(ticket.route), self._bound
         if flow is None or not flow.tickets or self.waiting < bound * _NEARLY_FULL:
             return False
         return (len(flow.tickets) + 1) * len(flow.endpoint.waiting) > bound
