@@ -8,7 +8,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from forebay._proxy import handover, wire
-from forebay._proxy.requests import HANDLERS, NotYet
+from forebay._proxy.requests import HANDLERS, NotYet, read_on
 from forebay._proxy.server import IDLE, Server
 from forebay._proxy.state import Audit, Rows, Settings
 from forebay._proxy.statements import MOST_BYTES, Statements
@@ -34,7 +34,7 @@ class Client(asyncio.Protocol):
         "startup", "settings", "scope", "statements", "unnamed", "unnamed_verdict", "pinned",
         "keeps_server", "single_statements", "greeted", "blocked", "skipping", "executed", "remaining",
         "farewell", "closed", "connected_at", "requested_at", "answered_at", "stalled_since", "transactions",
-        "_held", "_needed", "_dropping", "_refusal", "_reading", "_on_close",
+        "text_so_far", "_held", "_needed", "_dropping", "_refusal", "_reading", "_on_close",
     )  # fmt: skip
 
     def __init__(
@@ -71,6 +71,7 @@ class Client(asyncio.Protocol):
         self.skipping = False  # after an error, up to the next Sync
         self.executed = False  # it has sent a Bind since the last Sync
         self.remaining = 0  # bytes of a message whose start has been dealt with
+        self.text_so_far = b""  # the end of it, if it is a Query
         self.farewell: WireError | None = None  # ends it once it is outside a transaction
         self.closed = False
         self.connected_at = self.requested_at = self.answered_at = monotonic()
@@ -133,6 +134,8 @@ class Client(asyncio.Protocol):
         if self.remaining:
             at = self.remaining
             start = at if self._dropping else 0
+            if self.text_so_far and server is not None:
+                read_on(self, server, data[:at])
         self._needed = 5
         try:
             while at + 5 <= size:
@@ -282,6 +285,8 @@ class Client(asyncio.Protocol):
             or (self.remaining and not self._dropping)
         ):
             return
+        if server.prepared.dropping:
+            server.prepared.end_drops()
         if server.audit or server.copied or self.keeps_server or self.pinned or self.farewell:
             handover.settle(self, server, now)
         else:

@@ -80,8 +80,6 @@ def greet(client: Client, parameters: bytes) -> None:
 
 def settle(client: Client, server: Server, now: float) -> None:
     """The session is at rest, but may not be fit to leave its client."""
-    if server.prepared.wiped_at:
-        server.prepared.end_wipe()
     audit = server.audit
     if client.farewell is not None:
         client.disconnect(client.farewell)
@@ -109,6 +107,8 @@ def _audited(client: Client, server: Server, audit: Audit, rows: Rows, error: Wi
         client.suspect(server).merge(audit)
         return
     pins, found = audit.findings(rows, client.startup, server.group.destination.user)
+    if server.indelible:
+        pins = ", ".join(filter(None, (pins, "setseed or load")))
     _pin(client, pins)
     client.settings = server.settings = state.settings_of({**client.startup.values, **found.values})
     # A temporary table hides any other of its name, so statements that saw one are nobody else's.
@@ -141,6 +141,7 @@ def abandon(client: Client, server: Server, *, cut_short: bool) -> None:
     """The client has gone. Its locks are freed at once, and its statement is stopped."""
     client.server = server.client = None
     give_back = partial(_give_back, server)
+    server.broken |= server.indelible
     if server.errand is not None and not server.broken:
         server.errand = lambda rows, error: _give_back(server, rows, error) if error else _clean(server)
     elif server.broken or server.busy or server.cancels or cut_short:

@@ -145,7 +145,7 @@ class Lender:
             wait.borrower.refused(error)
 
     def lent(self) -> list[Server]:
-        slots = self.engine.scheduler.slots
+        slots = list(self.engine.scheduler.slots)
         return [slot.payload.link.server for slot in slots if slot.payload and slot.payload.site]
 
     def is_wanted(self, server: Server) -> bool:
@@ -189,6 +189,8 @@ class Lender:
             if ticket.outcome is not _GRANTED:
                 wait.cause = explain.obstacle(scheduler, ticket, now)
                 engine.ledger.note_depth(scheduler.queue.size)
+                if engine.seat is not None:
+                    engine.seat.notice(scheduler, ticket)
             if scheduler.woken:
                 engine.wake_waiters()
         engine.start_jobs()

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from forebay._proxy.client import Client
 
 _ANYTHING = Verdict(leaves_state=True, sets=True, reshapes=True, ends=True)
+_OVERLAP = 256  # a name may straddle two reads
 _FENCE = wire.close_statement(PREFIX)
 _length = wire.INT32.pack
 
@@ -45,7 +46,12 @@ def _query(client: Client, server: Server, message: bytes) -> bytes | None:
     if verdict is not None:  # as it always is for a text too long to hold
         if verdict.reads_sequences:
             _forget_sequences(client, server)
-        before = _heed(client, server, _ANYTHING if message[-1] else verdict, message)
+        if verdict.deallocates or verdict.wipes:
+            _await_statements(server)
+        before = _heed(client, server, verdict, b"")
+        if message[-1]:
+            client.suspect(server).note(_ANYTHING)
+            server.scope, client.text_so_far = object(), message[-_OVERLAP:]
     if server.unsynced:
         before += _fence(client, server)
     client.unnamed = server.unnamed = None
@@ -53,6 +59,13 @@ def _query(client: Client, server: Server, message: bytes) -> bytes | None:
         server.prepared.end_batch()
     server.expected.append(AFTER_QUERY)
     return before + message if before else None
+
+
+def read_on(client: Client, server: Server, text: bytes) -> None:
+    """More of a Query that is too long to hold."""
+    text = client.text_so_far + text
+    client.suspect(server).names |= custom_names(text)
+    client.text_so_far = text[-_OVERLAP:] if text[-1] else b""
 
 
 def _call(client: Client, server: Server, message: bytes) -> bytes | None:
@@ -77,8 +90,7 @@ def _parse(client: Client, server: Server, message: bytes) -> bytes | None:
             _forget_sequences(client, server)
         client.unnamed = server.unnamed = message
     elif not client.keeps_server:
-        if server.prepared.barrier:
-            raise NotYet
+        _await_statements(server)
         end = message.index(0, 5)
         verdict = judge(message[end + 1 : message.index(0, end + 1)])
         if verdict is not None and verdict.reads_sequences:
@@ -98,6 +110,8 @@ def _bind(client: Client, server: Server, message: bytes) -> bytes | None:
         if verdict is None and server.unnamed is client.unnamed:
             server.unsynced = True
             return None
+        if verdict is not None and (verdict.deallocates or verdict.wipes):
+            _await_statements(server)
         before = b"" if verdict is None else _heed(client, server, verdict, message)
         return before + _restore_unnamed(client, server) + message
     end = message.index(0, start)
@@ -177,14 +191,22 @@ def _pass(client: Client, server: Server, message: bytes) -> None:
 
 
 def _statement(client: Client, server: Server, name: bytes) -> Statement | None:
-    if server.prepared.barrier:
-        raise NotYet
+    if server.prepared.barrier or server.prepared.dropping:
+        _await_statements(server)
     statement = client.statements.get(name)
     if statement is None:
         if name.startswith(PREFIX):
             raise wire.violation("that name of a prepared statement is reserved for the proxy")
         server.unsynced = True
     return statement
+
+
+def _await_statements(server: Server) -> None:
+    """Wait until it is certain which statements the client has."""
+    if server.prepared.barrier:
+        raise NotYet
+    if server.prepared.dropping:
+        raise NotYet(server.prepared.await_drops())
 
 
 def _supply(server: Server, statement: Statement) -> tuple[Copy | None, bytes]:
@@ -206,13 +228,19 @@ def _restore_unnamed(client: Client, server: Server) -> bytes:
 
 def _heed(client: Client, server: Server, verdict: Verdict, values: bytes) -> bytes:
     """Note what a statement may do, and return what must go before it. `values` may name its settings."""
-    if verdict.deallocates in client.statements and server.status != FAILED:
+    if verdict.deallocates in client.statements:
+        if server.status == FAILED and not server.busy:
+            return b""
         server.unsynced = True
-        return server.prepared.stand_in(client, verdict.deallocates)
+        return server.prepared.stand_in(verdict.deallocates)
     if verdict.reshapes or (verdict.ends and server.scope is not client.scope):
         server.scope = object()
     if verdict.wipes:
         server.prepared.expect_wipe()
+    if verdict.closes and client.pinned:
+        client.suspect(server)
+    if verdict.indelible:
+        server.indelible = True
     if verdict.leaves_state:
         audit = client.suspect(server)
         audit.note(verdict)

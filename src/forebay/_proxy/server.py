@@ -55,6 +55,7 @@ class Server(asyncio.Protocol):
         "group", "transport", "pid", "reported", "link", "slot", "client", "connected_at", "requested_at", 
         "began_at", "midway", "settings", "dirty", "foreign", "stamp", "audit", "scope", "prepared", "unnamed",
         "status", "expected", "unsynced", "copying", "copied", "cancels", "congested", "broken", "lost",
+        "indelible",
         "remaining", "errand", "_partial", "_needed", "_read", "_rows", "_error", "_tells", "_cancel",
     )  # fmt: skip
 
@@ -72,6 +73,7 @@ class Server(asyncio.Protocol):
         self.settings = state.DEFAULTS
         self.dirty = False  # it may hold state of its last client's that no audit sees
         self.foreign = False  # its sequences' last values may not be the present client's
+        self.indelible = False  # it holds state that no reset clears
         self.stamp = 0  # equal to a client's if each was the other's last
         self.audit: Audit | None = None
         self.scope: object = None  # prepared statements are shared only within one

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
-from forebay._drivers.postgres import _RESET as RESET
+from forebay._drivers.postgres import RESET
 from forebay._proxy.verdicts import Verdict
 from forebay._proxy.wire import WireError
 

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 Shape = tuple[tuple[bytes, int, int], ...]
 
 PREFIX = b"forebay:"
-MOST_BYTES = 64 * 1024 * 1024  # of one client's statements together
+MOST_BYTES = 32 * 1024 * 1024  # of one client's statements together
 _OVERHEAD = 256  # roughly what each takes beside its text
 _STALE = WireError("0A000", "cached plan must not change result type").response(
     "ERROR",
@@ -83,7 +83,7 @@ class Statements(dict[bytes, Statement]):
 class Prepared:
     """One server connection's copies. Its methods return the messages to send in place of the client's."""
 
-    __slots__ = ("_copies", "_server", "_unsettled", "_unwanted", "barrier", "wiped_at")
+    __slots__ = ("_copies", "_server", "_stand_in", "_unsettled", "_unwanted", "barrier", "dropping")
 
     def __init__(self, server: Server) -> None:
         self._server = server
@@ -91,7 +91,8 @@ class Prepared:
         self._unwanted: list[bytes] = []  # names to close along with the next Parse
         self._unsettled = 0  # changes that an error could still undo
         self.barrier = False  # until they are settled, no message that names a statement may follow
-        self.wiped_at = 0  # set while a command that may drop all earlier statements runs
+        self.dropping = False  # a command is on its way that may drop some of the client's
+        self._stand_in = b""
 
     def __len__(self) -> int:
         return len(self._copies)
@@ -102,15 +103,14 @@ class Prepared:
 
     def parse(self, client: Client, name: bytes, definition: bytes, verdict: Verdict | None) -> bytes:
         statements = client.statements
-        known = statements.get(name)
         size = len(name) + len(definition) + _OVERHEAD
-        if known is not None and known.serial > self.wiped_at:
+        statement = Statement(definition, verdict, next(_serials), size)
+        if name in statements:  # the server would report any other error first
             text = f'prepared statement "{name.decode(errors="replace")}" already exists'
-            return self.refuse(WireError("42P05", text).response("ERROR"))
+            return self._prepare(statement, None)[1] + self.refuse(WireError("42P05", text).response("ERROR"))
         if statements.size + size > MOST_BYTES:
             text = f"a client's prepared statements may take {MOST_BYTES >> 20} MiB; close some"
             return self.refuse(WireError("54000", text).response("ERROR"))
-        statement = Statement(definition, verdict, next(_serials), size)
         statements.put(name, statement)
         client.group.totals.client_parses += 1
         return self._prepare(statement, partial(statements.put, name, None))[1]
@@ -153,9 +153,10 @@ class Prepared:
             self._server.expected.append(AFTER_DESCRIBE)
         return wire.describe_statement(copy.name)
 
-    def stand_in(self, client: Client, name: bytes) -> bytes:
+    def stand_in(self, name: bytes) -> bytes:
         """Give the client's DEALLOCATE something of that name to drop."""
-        client.statements.put(name, None)
+        self.dropping, self._stand_in = True, name
+        self._server.read_all(True)
         self._server.expected += AFTER_OWN_CLOSE, AFTER_OWN_PARSE
         return wire.close_statement(name) + wire.parse(name, b"\0\0\0")
 
@@ -165,18 +166,28 @@ class Prepared:
         return wire.describe_statement(PREFIX + b"refused")
 
     def expect_wipe(self) -> None:
-        self.wiped_at = next(_serials)
+        """A command follows that may drop every statement. Its tag will tell."""
+        self.dropping = True
         self.distrust()
         self._server.read_all(True)
 
     def note_tag(self, client: Client, tag: bytes) -> None:
-        if self.wiped_at and tag in (b"DEALLOCATE ALL\0", b"DISCARD ALL\0"):
-            for name in [name for name, each in client.statements.items() if each.serial < self.wiped_at]:
-                client.statements.put(name, None)
+        if self.dropping and tag in (b"DEALLOCATE ALL\0", b"DISCARD ALL\0"):
+            client.statements = Statements()
+        elif self._stand_in and tag == b"DEALLOCATE\0":
+            client.statements.put(self._stand_in, None)
+            self._stand_in = b""
 
-    def end_wipe(self) -> None:
-        self.wiped_at = 0
-        self._server.read_all(False)
+    def await_drops(self) -> bytes:
+        """Messages whose reply comes after that command's."""
+        self._expect(CLOSED, hidden=True, arrived=lambda _: self.end_drops(), undo=self.end_drops)
+        self.barrier = self._server.unsynced = True
+        return wire.close_statement(PREFIX) + wire.FLUSH
+
+    def end_drops(self) -> None:
+        self._server.broken |= bool(self._stand_in)  # it may have stayed, under a name that others use
+        self.dropping, self._stand_in = False, b""
+        self._server.read_all(self._unsettled > 0)
 
     def distrust(self) -> None:
         self._unwanted += [copy.name for copy in self._copies.values()]
@@ -186,7 +197,7 @@ class Prepared:
         """The server has certainly dropped them all."""
         self._copies.clear()
         self._unwanted.clear()
-        self.end_wipe()
+        self.dropping, self._stand_in = False, b""
 
     def _prepare(self, statement: Statement, undo: Callable[[], None] | None) -> tuple[Copy, bytes]:
         """With `undo`, this is the client's own Parse."""
@@ -253,7 +264,7 @@ class Prepared:
             self._unsettled -= 1
             if not self._unsettled:
                 self.barrier = False
-                self._server.read_all(bool(self.wiped_at))
+                self._server.read_all(self.dropping)
 
         self._unsettled += 1
         self._server.expected.append(Reply(kind, hidden, partial(settle, arrived), partial(settle, undo)))

@@ -11,13 +11,17 @@ from forebay._sql import POSTGRESQL, Effect
 from forebay._sql.dialect import MAX_LENGTH
 
 _CACHE_ENTRIES, _LONGEST_CACHED = 4096, 1024
-_MOST_NAMES = 1000
+_LONGEST_SEARCHED = 2048
 _NINES = bytes.maketrans(b"012345678", b"9" * 9)
 
 _WORD = rb"[a-z_\x80-\xff][\w$\x80-\xff]*+"
 _DOTTED_NAME = re.compile(rb"(?<![\w$\x80-\xff.])%b(?:\.%b)++" % (_WORD, _WORD))
 _MAY_BE_QUOTED = re.compile(rb"'|\$(?!9)")
-_PROGRAM = re.compile(rb"\b(?:do|call|discard|reset)\b(?!\s+(?:update|nothing)\b)")
+_SET_STATEMENT = re.compile(rb"(?:\A|;|\*/)\s*+set\b")
+_SET = re.compile(rb"set\b")
+_SET_NAME = re.compile(rb"set(?:_config)?\W{1,40}(?:session\s{1,40})?(%b(?:\.%b)++)" % (_WORD, _WORD))
+_PROGRAM = re.compile(rb"(?:\A|;|\*/|\n)[ \t]*+(?:do(?!\s+(?:update|nothing)\b)|call|discard|reset)\b")
+_INDELIBLE = re.compile(rb"setseed\s*\(|(?:\A|;)\s*+(?:load\s*'|set\s+seed\b)")
 _RESETS = re.compile(rb"\b(?:reset|discard|default|null)\b")
 _ENDS = re.compile(rb"(?:commit|rollback|abort|end)\b")
 _WIPES = re.compile(rb"\b(?:deallocate|discard)\b")
@@ -35,6 +39,8 @@ class Verdict:
     reshapes: bool = False  # what follows it may be parsed differently
     ends: bool = False  # it may end a transaction or return to a savepoint
     wipes: bool = False  # it may drop every prepared statement
+    closes: bool = False  # it may close a cursor
+    indelible: bool = False  # no reset undoes it
     reads_sequences: bool = False
     deallocates: bytes = b""  # the one prepared statement that it drops
     names: frozenset[bytes] = frozenset()  # of custom settings that it may set, which no catalog lists
@@ -59,8 +65,9 @@ def judge(sql: bytes) -> Verdict | None:
 
 
 def custom_names(text: bytes) -> frozenset[bytes]:
-    found = dict.fromkeys(_DOTTED_NAME.findall(text.lower().replace(b'"', b"")))
-    return frozenset(list(found)[:_MOST_NAMES])
+    """Every dotted name of a short text. A long one has too many, so only those that follow SET."""
+    pattern = _SET_NAME if len(text) > _LONGEST_SEARCHED else _DOTTED_NAME
+    return frozenset(pattern.findall(text.lower().replace(b'"', b"")))
 
 
 def _read(sql: bytes) -> Verdict:
@@ -68,13 +75,13 @@ def _read(sql: bytes) -> Verdict:
     reads_sequences = b"lastval" in text or b"currval" in text
     if effect is Effect.NONE:
         reshapes = (b"local" in text or b"set_config" in text) and bool(_RESHAPES.search(text))
-        ends = bool(_ENDS.search(text))
-        if reshapes or ends or reads_sequences:
-            return Verdict(reshapes=reshapes, ends=ends, reads_sequences=reads_sequences)
+        ends, closes = bool(_ENDS.search(text)), b"close " in text
+        if reshapes or ends or closes or reads_sequences:
+            return Verdict(reshapes=reshapes, ends=ends, closes=closes, reads_sequences=reads_sequences)
         return _PLAIN
-    unread = len(sql) > MAX_LENGTH and (b"set " in text or b"set\n" in text)
+    unread = len(sql) > MAX_LENGTH and bool(_SET.search(text))
     sets = effect is Effect.SESSION or unread or b"set_config" in text or bool(_PROGRAM.search(text))
-    sets = sets or text.lstrip().startswith(b"set")
+    sets = sets or bool(_SET_STATEMENT.search(text))  # in a text that the classifier could not read
     dropped = _DEALLOCATES.fullmatch(sql)
     return Verdict(
         leaves_state=True,
@@ -83,6 +90,7 @@ def _read(sql: bytes) -> Verdict:
         reshapes=sets or bool(_RESHAPES.search(text)),
         ends=True,
         wipes=(b"deallocate" in text or b"discard" in text) and bool(_WIPES.search(text)),
+        indelible=effect is Effect.SESSION and bool(_INDELIBLE.search(text)),
         reads_sequences=reads_sequences,
         deallocates=(dropped[1] or dropped[2].lower()) if dropped else b"",
         names=custom_names(text) if sets else frozenset(),

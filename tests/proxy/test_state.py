@@ -1,0 +1,181 @@
+"""What a client leaves in a session follows it or pins it, and reaches nobody else."""
+
+import psycopg
+import pytest
+
+from testbed import eventually
+from tests.proxy.conftest import running
+from tests.proxy.raw import SYNC, parse, pins, query, run, value
+
+_PID = "select pg_backend_pid()"
+
+
+@pytest.mark.parametrize(
+    ("statement", "name", "wanted"),
+    [
+        ("set search_path = texts, public", "search_path", "texts, public"),
+        ("set session work_mem to '7MB'", "work_mem", "7MB"),
+        ("set time zone 'Asia/Tokyo'", "timezone", "Asia/Tokyo"),
+        ("set role relay_reader", "role", "relay_reader"),
+        ("""set "App"."Tenant" = E'o\\'h \\\\ é'; -- """, "app.tenant", "o'h \\ é"),
+        ("do $$begin perform set_config('app.tenant', 'do', false); end$$", "app.tenant", "do"),
+        ("set session characteristics as transaction read only", "default_transaction_read_only", "on"),
+        (f"select '{'x' * 70_000}'; set app.tenant = 'long'", "app.tenant", "long"),
+        (f"select '{'x' * 2_000_000}'; set work_mem = '9MB'", "work_mem", "9MB"),
+        (f"select '{'x' * 2_000_000}'; set app.tenant = 'longer'", "app.tenant", "longer"),
+    ],
+    ids=range(10),
+)
+def test_a_setting_follows_its_client_and_no_other(narrow, connect, statement, name, wanted):
+    mine, theirs = connect(narrow), connect(narrow)
+    read = f"select coalesce(current_setting('{name}', true), '')"
+    usual = value(theirs, read)
+    mine.execute(statement)
+    for _ in range(2):
+        assert value(theirs, read) == usual
+        assert value(mine, read) == wanted
+    assert value(mine, _PID) == value(theirs, _PID)
+
+
+def test_a_setting_named_by_a_parameter_follows(narrow, connect):
+    mine, theirs = connect(narrow), connect(narrow)
+    mine.execute("select set_config(%s, %s, false)", ["app.bound", "mine"])
+    assert not value(theirs, "select current_setting('app.bound', true)")
+    assert value(mine, "show app.bound") == "mine"
+
+
+def test_a_rollback_undoes_a_setting(narrow, connect):
+    mine, theirs = connect(narrow), connect(narrow)
+    mine.execute("begin; set work_mem = '5MB'; savepoint s; set work_mem = '6MB'; rollback to s; commit")
+    for step in ("begin", "set work_mem = '7MB'", "rollback"):
+        mine.execute(step)
+    theirs.execute("select")
+    assert value(mine, "show work_mem") == "5MB"
+
+
+def test_settings_follow_in_another_encoding(narrow, connect):
+    mine, theirs = connect(narrow, client_encoding="latin1"), connect(narrow, client_encoding="utf8")
+    mine.execute("set app.name = 'café'")
+    theirs.execute("set app.name = '東京'")
+    assert (value(mine, "show app.name"), value(theirs, "show app.name")) == ("café", "東京")
+
+
+@pytest.mark.parametrize("reset", ["reset all", "discard all", "reset search_path; reset app.tenant"])
+def test_startup_parameters_follow_and_a_reset_returns_to_them(narrow, connect, reset):
+    mine = connect(narrow, options=r"-c search_path=texts --app.tenant=a\ b", application_name="it's")
+    read = "select current_schema() || current_setting('app.tenant') || current_setting('application_name')"
+    assert value(connect(narrow), "select current_schema()") == "public"
+    assert value(mine, read) == "textsa bit's"
+    mine.execute("set search_path = numbers; set app.tenant = 'c'")
+    mine.execute(reset)
+    assert value(mine, read) == "textsa bit's"
+    assert mine.info.parameter_status("application_name") == "it's"
+
+
+@pytest.mark.parametrize(
+    ("parameters", "sqlstate"),
+    [({"timezone": "Nowhere"}, "22023"), ({"nonsense": "1"}, "42704"), ({"options": "-x"}, "0A000")],
+)
+def test_a_bad_startup_parameter_fails_the_login_and_spoils_nothing(narrow, raw, parameters, sqlstate):
+    other = raw(narrow, timezone="Asia/Tokyo")
+    assert raw(narrow, **parameters).greeting[-1] == ("E", sqlstate)
+    assert other.rows(query("show timezone")) == [[b"Asia/Tokyo"]]
+
+
+@pytest.mark.parametrize(
+    ("take", "why", "free"),
+    [
+        ("listen news", "listen", "unlisten news"),
+        ("select pg_advisory_lock(5)", "advisory lock", "select pg_advisory_unlock(5)"),
+        ("select take_lock(5)", "advisory lock", "select pg_advisory_unlock_all()"),
+        ("create temp table mine (n int)", "temp table", "drop table mine"),
+        ("declare held cursor with hold for select 1", "held cursor", "close held"),
+        ("prepare made as select 1", "prepare", "deallocate made"),
+    ],
+)
+def test_what_cannot_move_pins_its_client_until_it_is_gone(wide, connect, take, why, free):
+    mine, theirs = connect(wide), connect(wide)
+    mine.execute(take)
+    pid = value(mine, _PID)
+    assert pins(wide) == [why]
+    assert value(theirs, _PID) != pid == value(mine, _PID)
+    mine.execute(free)
+    mine.execute("select")
+    assert pins(wide) == []
+
+
+def test_a_random_seed_stays_with_its_client_and_ends_with_it(narrow, connect):
+    mine = connect(narrow)
+    mine.execute("select setseed(0.5)")
+    pid = value(mine, _PID)
+    assert pins(narrow) == ["setseed or load"]
+    mine.close()
+    assert value(connect(narrow), _PID) != pid
+
+
+def test_a_listener_is_notified_while_idle(wide, connect):
+    listener = connect(wide)
+    listener.execute("listen news")
+    connect(wide).execute("notify news, 'extra'")
+    assert [each.payload for each in listener.notifies(timeout=20, stop_after=1)] == ["extra"]
+
+
+def test_a_client_that_leaves_takes_its_state_and_its_transaction_along(backend, narrow, connect):
+    mine = connect(narrow)
+    mine.execute("listen news; select pg_advisory_lock(6); create temp table mine (); prepare p as select")
+    pid = value(mine, _PID)
+    mine.execute("begin; insert into items (name) values ('uncommitted')")
+    mine.close()
+    direct = connect(backend)
+    eventually(lambda: value(direct, "select pg_try_advisory_xact_lock(6)"))
+    left = (
+        "select pg_backend_pid(), to_regclass('mine'), array(select pg_listening_channels()),"
+        " (select count(*) from pg_prepared_statements), (select count(*) from items where name ~ 'uncom')"
+    )
+    assert connect(narrow).execute(left).fetchone() == (pid, None, [], 0, 0)
+
+
+def test_state_that_a_function_hides_is_cleared_for_the_next_client(narrow, connect):
+    mine, theirs = connect(narrow), connect(narrow)
+    mine.execute("select hide('secret')")
+    assert value(mine, "show hidden.value") == "secret"
+    assert not value(theirs, "select current_setting('hidden.value', true)")
+
+
+@pytest.mark.parametrize("prepare", [False, True])
+def test_lastval_is_never_another_clients(backend, connect, prepare):
+    with running(backend, default_pool_size=1) as proxy:
+        mine, theirs = connect(proxy), connect(proxy)
+        for _ in range(2):
+            made = value(mine, "insert into items (name) values ('x') returning id")
+            with pytest.raises(psycopg.errors.ObjectNotInPrerequisiteState):
+                theirs.execute("select lastval()", prepare=prepare)
+        assert value(mine, "insert into items (name) values ('x') returning id") == made + 1
+        assert value(mine, "select lastval()") == made + 1
+
+
+def test_the_unnamed_statement_follows_its_client(narrow, raw):
+    mine, theirs, fresh = raw(narrow), raw(narrow), raw(narrow)
+    mine.ask(parse("", "select 'mine'"), SYNC)
+    theirs.ask(parse("", "select 'theirs'"), SYNC)
+    assert fresh.rows(run(""), SYNC) == ["26000"]
+    assert mine.rows(run(""), SYNC) == [[b"mine"]]
+    assert theirs.rows(run(""), SYNC) == [[b"theirs"]]
+
+
+def test_session_mode_keeps_the_socket_and_resets_it_at_the_end(backend, connect):
+    with running(backend, "session", default_pool_size=1) as proxy:
+        first = connect(proxy, options="-c search_path=texts")
+        first.execute("select public.hide('secret'); set search_path = numbers; reset search_path")
+        assert value(first, "select current_schema() || current_setting('hidden.value')") == "textssecret"
+        pid = value(first, _PID, prepare=True)
+        first.close()
+        left = "select pg_backend_pid(), current_schema(), current_setting('hidden.value'), count(*)"
+        row = connect(proxy).execute(f"{left} from pg_prepared_statements").fetchone()
+        assert row == (pid, "public", "", 0)
+
+
+def test_statement_mode_refuses_a_transaction_block(backend, raw):
+    with running(backend, "statement", default_pool_size=1) as proxy:
+        assert raw(proxy).ask(query("begin"))[-1] == ("E", "08P01")
+        assert raw(proxy).ask(query("select"))[-1] == ("Z", b"I")
