@@ -3,12 +3,12 @@
 import asyncio
 import hmac
 import os
-import random
 import secrets
 import tempfile
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+from statistics import median
 from time import monotonic
 from weakref import WeakValueDictionary
 
@@ -22,6 +22,7 @@ from forebay._proxy.wire import WireError
 Fetch = Callable[[Destination, bytes, list[bytes], float], Awaitable[list[list[bytes | None]]]]
 
 _KEY_SIZE = 32
+_TICK, _LONGEST_COVER = 0.001, 0.05  # the loop's timers count milliseconds
 _LOOKUP_TIMEOUT = 60.0
 _known: WeakValueDictionary[tuple[type, str], Password] = WeakValueDictionary()
 
@@ -45,6 +46,7 @@ class Disguise:
         if not config.asks_servers:  # else the accounts that lookups have shown are still there
             self._has_md5 = False
             self._verifiers.clear()
+            self._lookups.clear()
 
     def notice(self, password: Password) -> None:
         self._has_md5 |= password.is_md5
@@ -67,9 +69,11 @@ class Disguise:
     def time_lookup(self, seconds: float) -> None:
         self._lookups.append(seconds)
 
-    async def feign_lookup(self) -> None:
-        if self._lookups:
-            await asyncio.sleep(min(random.choice(self._lookups), 0.1))
+    def cover(self) -> Awaitable[None] | None:
+        """Every login waits for this, which outlasts the usual lookup, whether it made one or not."""
+        if not self._lookups:
+            return None
+        return asyncio.ensure_future(asyncio.sleep(min(2 * median(self._lookups) + _TICK, _LONGEST_COVER)))
 
 
 def _lasting_key(config: ProxyConfig) -> bytes | None:
@@ -129,7 +133,6 @@ class Accounts:
         password = self.listed.get(user)
         source = self.lookup_source(database_name)
         if password is not None or source is None or len(user.encode()) > LONGEST_NAME:
-            await self.disguise.feign_lookup()
             return password
         destination, query = source
         began = monotonic()

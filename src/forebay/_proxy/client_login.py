@@ -136,15 +136,16 @@ class Login:
         if method == "hba":
             host = None if self._is_local else self.host
             method, feigned = hba.methods(config.hba, host, bool(self.channel.tls), self.database, self.user)
-        password, cause = None, "no such user"
+        password, cause, cover = None, "no such user", accounts.disguise.cover()
         if method == "reject":
             method, cause = feigned, "auth_hba_file does not allow it"
-            await accounts.disguise.feign_lookup()
         else:
             try:
                 password = await accounts.find(self.user, self.database, service.relay.fetch)
             except WireError as error:
                 cause = f"auth_query failed: {str(error)!r}"
+        if cover is not None:
+            await cover
         if await proof.given(method, password):
             if service.accounts is accounts or self._outlasts_reload(accounts):
                 return password

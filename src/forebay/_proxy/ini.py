@@ -124,7 +124,9 @@ class _Reading:
         self._check(config)
         if "max_connections" not in values:
             budget, origin = derived_budget(config)
-            self.notes["budget"] = f"the budget is {budget} sockets, {origin}; set it with --max-connections"
+            self.notes["budget"] = (
+                f"max_connections is {budget}, {origin}; --max-connections sets this budget"
+            )
             config = replace(config, max_connections=budget)
         return replace(config, notes=tuple(self.notes.values()))
 
@@ -209,6 +211,10 @@ def derived_budget(config: ProxyConfig) -> tuple[int, str]:
 
 
 def _pairs(line: Line, text: str) -> dict[str, str]:
+    if text.startswith(("'", '"')) or re.match(r"\w+://", text):
+        raise line.error(
+            "write host=... port=... dbname=..., with no quotes around the whole and not as a URL"
+        )
     pairs, at = {}, 0
     while at < len(text) and text[at] not in ";#":
         if _LEFT_EMPTY.match(text, at) or not (pair := _PAIR.match(text, at)):

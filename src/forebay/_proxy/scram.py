@@ -1,5 +1,6 @@
 """scramp, fitted to PostgreSQL's use of SCRAM and to keys that were derived beforehand."""
 
+import secrets
 from hashlib import sha256
 
 from scramp import ScramClient, ScramMechanism
@@ -12,6 +13,11 @@ BOUND_MECHANISM = "SCRAM-SHA-256-PLUS"
 _BINDING = "tls-server-end-point"
 
 
+def _nonce() -> str:
+    """As long as PostgreSQL's. scramp's own are longer, and it checks each character several times."""
+    return secrets.token_urlsafe(18)
+
+
 class Challenge:
     """The proxy's half of a client's login. Raises ScramException."""
 
@@ -19,7 +25,7 @@ class Challenge:
         self, mechanism: str, client_first: str, salt: bytes, iterations: int, binding: bytes | None
     ):
         self._server = ScramMechanism(mechanism).make_server(
-            lambda _: (salt, b"", b"", iterations), binding and (_BINDING, binding)
+            lambda _: (salt, b"", b"", iterations), binding and (_BINDING, binding), _nonce()
         )
         # The user is the one in the startup packet. libpq leaves the name here empty, which scramp refuses.
         header, separator, rest = client_first.partition(",,n=")
@@ -41,7 +47,7 @@ class Answer:
 
     def __init__(self, offered: list[str], binding: bytes | None) -> None:
         known = [name for name in offered if name in (MECHANISM, BOUND_MECHANISM)]
-        self._client = ScramClient(known, "-", "", binding and (_BINDING, binding))
+        self._client = ScramClient(known, "-", "", binding and (_BINDING, binding), _nonce())
         self.mechanism: str = self._client.mechanism_name
         self.client_first: str = self._client.get_client_first()
 

@@ -53,7 +53,7 @@ class Service:
         self.accepting = tls.accepting(config.client_tls)
         self.accounts = Accounts(config, Disguise())
         self.disabled: set[str] = set()
-        self.logins: dict[asyncio.Task[None], socket.socket] = {}  # oldest first
+        self.logins: dict[asyncio.Task[None], None] = {}  # oldest first
         self._load = load
         self._dialer = Dialer(config)
         self._tasks: set[asyncio.Task[None]] = set()
@@ -178,7 +178,7 @@ class Service:
             oldest.cancel()
             del self.logins[oldest]
         task = asyncio.create_task(Login(self, sock, address).run())
-        self.logins[task] = sock
+        self.logins[task] = None
         task.add_done_callback(lambda _: self.logins.pop(task, None))
 
     def _handle_signals(self) -> None:
