@@ -3,8 +3,9 @@
 import atexit
 import multiprocessing.util
 import os
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from forebay._errors import ConfigError
@@ -14,8 +15,7 @@ from forebay._observe.channel_identity import master_of
 from forebay._observe.channel_ledger import OTHER_POOLS, Book, Ledger
 from forebay._observe.channel_places import chosen_place
 from forebay._observe.channel_reader import call
-from forebay._observe.channel_survey import Process
-from forebay._observe.diagnosis import diagnose
+from forebay._observe.channel_survey import Process, findings_of
 from forebay._observe.log import logger
 from forebay._observe.report import Report, combine, merge
 
@@ -77,16 +77,13 @@ class Collector(registry.Collector):
 
     def describe(self) -> Iterator[Metric]:
         """So that registering asks nobody."""
-        return _families({}, {}, 0, 0)
+        return _families([], {}, 0)
 
     def collect(self) -> Iterator[Metric]:
         others, silent = self._ask_the_others() if self._workers else ([], 0)
         ours = Process(channel.identity(), tuple(live.reports()), counts())
         totals = self._totals(ours, others, alone=not (others or silent))
-        pools = defaultdict(list)
-        for pool in merge(report for process in (ours, *others) for report in process.reports):
-            pools[pool.name if not totals or pool.name in totals else OTHER_POOLS].append(pool)
-        return _families(pools, totals, 1 + len(others), silent)
+        return _families([ours, *others], totals, silent)
 
     def _ask_the_others(self) -> tuple[list[Process], int]:
         ours = channel.identity()
@@ -125,18 +122,19 @@ class Collector(registry.Collector):
 _own_books: dict[str, Book] = {}  # by process, so that a child starts with none
 
 
-def _families(
-    pools: Mapping[str, Sequence[Report]], totals: Counts, answering: int, silent: int
-) -> Iterator[Metric]:
+def _families(processes: Sequence[Process], totals: Counts, silent: int) -> Iterator[Metric]:
     workers = GaugeMetricFamily("forebay_workers", "The processes that a scrape covers.", labels=["state"])
-    workers.add_metric(["answering"], answering)
+    workers.add_metric(["answering"], len(processes))
     workers.add_metric(["silent"], silent)
     yield workers
-    yield from _gauges({_label(name): reports for name, reports in pools.items()})
-    yield from _counters({_label(name): numbers for name, numbers in totals.items()})
+    yield from _gauges(processes, totals)
+    yield from _counters(totals)
 
 
-def _gauges(pools: Mapping[str, Sequence[Report]]) -> Iterator[Metric]:
+def _gauges(processes: Sequence[Process], totals: Counts) -> Iterator[Metric]:
+    pools = defaultdict(list)
+    for pool in merge(report for process in processes for report in process.reports):
+        pools[OTHER_POOLS if OTHER_POOLS in totals and pool.name not in totals else pool.name].append(pool)
     whole = {name: combine(reports) for name, reports in pools.items()}
     family = GaugeMetricFamily("forebay_connections", "Sockets of the budget.", labels=["pool", "state"])
     for name, pool in whole.items():
@@ -152,9 +150,8 @@ def _gauges(pools: Mapping[str, Sequence[Report]]) -> Iterator[Metric]:
         "forebay_diagnosis", "1 while the pool has this finding.", labels=["pool", "code"]
     )
     for name, reports in pools.items():
-        found = {finding.code for report in reports for finding in diagnose(report)}
-        for code in sorted(found):
-            family.add_metric([name, code], code in found)
+        for code in sorted({finding.code for pool in reports for finding in findings_of(pool, processes)}):
+            family.add_metric([name, code], 1)
     yield family
 
 
@@ -173,10 +170,6 @@ def _counters(totals: Counts) -> Iterator[Metric]:
         yield histogram
 
 
-def _label(name: str) -> str:
-    return name.encode(errors="backslashreplace").decode()  # a path's stray byte would fail the whole scrape
-
-
 def _is_master() -> bool:
     return master_of(channel.identity().service) == os.getpid()
 
@@ -192,7 +185,14 @@ def _hand_over() -> None:
             ledger.settle({channel.identity(): last})
 
 
+def _follow_celery() -> None:
+    """Its children end with `os._exit`, just after this signal."""
+    if (signals := sys.modules.get("celery.signals")) is not None:
+        signals.worker_process_shutdown.connect(lambda **_: _hand_over(), weak=False, dispatch_uid=__name__)
+
+
 atexit.register(_hand_over)
+os.register_at_fork(before=_follow_celery)
 # The children that `multiprocessing` forks run its finalizers, and not those of `atexit`.
 multiprocessing.util.register_after_fork(
     _hand_over, lambda hand_over: multiprocessing.util.Finalize(None, hand_over, exitpriority=0)

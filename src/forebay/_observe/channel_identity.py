@@ -73,13 +73,18 @@ def is_alive(pid: int) -> bool:
     return True
 
 
+def user_of(pid: int) -> int | None:
+    found = re.search(rb"^Uid:\s+\d+\s+(\d+)", _read(pid, "status"), re.MULTILINE)
+    return int(found[1]) if found else None
+
+
 def digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:8]
 
 
 def _master() -> int:
     pid = os.getpid()
-    if not _stat(pid):
+    if _stat(pid)[_STACK : _STACK + 1] in ([], ["0"]):  # not Linux, or a sandbox that leaves these fields out
         return os.getpgrp()  # shells and service managers give each job a process group
     while (parent := _employer(pid)) is not None:
         pid = parent

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from forebay._observe.channel_identity import Identity, digest, is_alive
+from forebay._observe.channel_identity import Identity, digest, is_alive, user_of
 
 _NAME = r"(?P<namespace>\w{8})\.(?P<service>[\w-]+)\.(?P<pid>\d{1,9})\.\w{12}"
 
@@ -30,6 +30,9 @@ class Place(Protocol):
     def addresses(self) -> list[Address]: ...
 
     def trusts(self, connection: _socket.socket) -> bool: ...
+
+    def vouches_for(self, address: Address) -> bool:
+        """Whether an address that takes no connection is still worth naming as the user's."""
 
 
 class AbstractNames:
@@ -61,6 +64,9 @@ class AbstractNames:
         user: int = struct.unpack("iII", credentials)[1]
         return user == os.geteuid()
 
+    def vouches_for(self, address: Address) -> bool:
+        return user_of(address.pid) == os.geteuid()
+
 
 class SocketFiles:
     """Sockets in a directory that only the user can enter. Whoever looks there clears those of the dead."""
@@ -87,6 +93,9 @@ class SocketFiles:
 
     def trusts(self, connection: _socket.socket) -> bool:
         return True  # both ends have checked the directory
+
+    def vouches_for(self, address: Address) -> bool:
+        return True
 
 
 def private_directory(parent: Path) -> Path:

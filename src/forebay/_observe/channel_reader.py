@@ -51,7 +51,8 @@ def _dial(place: Place, address: Address, selector: selectors.BaseSelector, repl
     except (ConnectionRefusedError, FileNotFoundError):
         pass
     except OSError:  # its backlog is full
-        replies.silent.append(address)
+        if place.vouches_for(address):
+            replies.silent.append(address)
     connection.close()
 
 

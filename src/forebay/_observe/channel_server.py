@@ -7,6 +7,7 @@ loop or gevent's hub is blocked.
 import _socket
 import importlib
 import logging
+import os
 import select
 import signal
 import sys
@@ -42,17 +43,26 @@ class Server:
 
     def disown(self) -> None:
         """In a forked child, whose copy would keep the address alive with nobody to answer."""
-        for connection in (self._listener, *self._readers):
-            with suppress(OSError):
-                connection.close()
+        if self._is_listening():
+            for connection in (self._listener, *self._readers):
+                with suppress(OSError):
+                    connection.close()
 
     def withdraw(self) -> None:
         self._place.release(self._where)
 
+    def _is_listening(self) -> bool:
+        """A daemon may close every descriptor, and get our number back for a socket of its own."""
+        with suppress(OSError):
+            if self._listener.getsockname() in (self._where, os.fsencode(self._where)):
+                return True
+        self._listener.detach()
+        return False
+
     def _serve(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are the application's
         level = logging.WARNING
-        while True:
+        while self._is_listening():
             try:
                 if self._turn():
                     self._sleep(_REST)
@@ -68,7 +78,7 @@ class Server:
         for reader in self._readers:
             poller.register(reader, select.POLLOUT)
         ready = dict(poller.poll(1000 if self._readers else None))
-        if called := self._listener.fileno() in ready:
+        if called := self._listener.fileno() in ready and self._is_listening():
             self._admit()
         for reader in list(self._readers):
             self._send(reader)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, get_type_hints
 
 from forebay._observe.channel import FORMAT
 from forebay._observe.channel_counts import Counts
 from forebay._observe.channel_identity import Identity
+from forebay._observe.diagnosis import diagnose
+from forebay._observe.finding import Finding
 from forebay._observe.report import Report, merge
 
 _IDENTITY = get_type_hints(Identity)
@@ -49,10 +51,24 @@ class Application:
 
     def sharing(self, pool: Report) -> int:
         """How many processes have the pool. Its `pids` may repeat from one host to the next."""
-        return sum(
-            any((each.name, each.server) == (pool.name, pool.server) for each in process.reports)
-            for process in self.processes
-        )
+        return len({who for who, _ in _parts(pool, self.processes)})
+
+
+def findings_of(pool: Report, processes: Sequence[Process]) -> list[Finding]:
+    """Of the merged pool. If it looks healthy, those of a worker whose trouble the others dilute."""
+    if (findings := diagnose(pool)) or len(processes) == 1:
+        return findings
+    for who, part in _parts(pool, processes):
+        if findings := diagnose(part):
+            return [replace(each, summary=f"In process {who.pid}: {each.summary}") for each in findings]
+    return []
+
+
+def _parts(pool: Report, processes: Iterable[Process]) -> Iterator[tuple[Identity, Report]]:
+    for process in processes:
+        for report in process.reports:
+            if (report.name, report.server) == (pool.name, pool.server):
+                yield process.identity, report
 
 
 def by_application(processes: Iterable[Process]) -> list[Application]:

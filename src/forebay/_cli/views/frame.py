@@ -9,9 +9,9 @@ from math import ceil
 
 from rich.text import Text
 
-from forebay._cli.text import literal
+from forebay._cli.text import literal, printable
 from forebay._cli.views import wording
-from forebay._cli.views.figures import counted, grid, span
+from forebay._cli.views.figures import counted, grid, shortened, span
 from forebay._cli.views.scene import Patient, Scene
 from forebay._observe.report import Report, Usage
 
@@ -95,7 +95,7 @@ def _panels(rows: Sequence[Sequence[tuple[int, Panel]]], width: int, height: int
 
 def _flowed(parts: Sequence[str], width: int, style: str = "") -> list[Text]:
     lines: list[Text] = []
-    for part in (literal(part, style) for part in parts):
+    for part in (Text(shortened(printable(part), width), style) for part in parts):
         if lines and lines[-1].cell_len + 2 + part.cell_len <= width:
             lines[-1].append(", ").append(part)
         else:

@@ -12,8 +12,7 @@ from forebay._errors import Error
 from forebay._examine.report import Unseen
 from forebay._observe.channel_places import chosen_place
 from forebay._observe.channel_reader import call
-from forebay._observe.channel_survey import Application, Process, by_application
-from forebay._observe.diagnosis import diagnose
+from forebay._observe.channel_survey import Application, Process, by_application, findings_of
 from forebay._observe.finding import Finding
 from forebay._observe.report import Report
 
@@ -79,7 +78,11 @@ def look(source: Source) -> Scene:
                 Unseen(f"Process {who}: {error}", "Use the forebay command of its environment.")
             )
     scene.applications = by_application(processes)
-    scene.patients = [Patient(app, pool, diagnose(pool)) for app in scene.applications for pool in app.pools]
+    scene.patients = [
+        Patient(app, pool, findings_of(pool, app.processes))
+        for app in scene.applications
+        for pool in app.pools
+    ]
     if not scene.patients and not (scene.fleet and scene.fleet.members):
         scene.nothing = "No process could be read." if scene.findings else reason
     return scene
