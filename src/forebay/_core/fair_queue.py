@@ -26,7 +26,7 @@ class FairQueue:
         self.woken: deque[Ticket] = deque()  # a ticket comes here before it leaves `tickets`, so none is lost
         self.size = 0
         self.tenant_cap: float = inf
-        self._on_demand = on_demand  # told of new demand at an endpoint that is not in line for a socket
+        self._on_demand = on_demand  # told of new demand that could put an endpoint in line for a socket
         self._capped: dict[Tenant, None] = {}  # tenants whose own cap holds tickets at the gate
         self._longest: Ranking[Flow] | None = None  # kept only while the queue is near its bound
 
@@ -214,7 +214,9 @@ class FairQueue:
             if flow.tag < endpoint.clock:
                 flow.tag = endpoint.clock
             self._charge(flow, 0.0)
-        if endpoint.line is None or endpoint not in endpoint.line.growing:
+        if endpoint.line is not None and endpoint in endpoint.line.growing:
+            return
+        if endpoint.idle or not endpoint.groups or endpoint.open < endpoint.groups[0].limit:
             self._on_demand(endpoint)
 
     def _charge(self, flow: Flow, seconds: float) -> None:
