@@ -83,7 +83,7 @@ def test_the_grants_that_it_names_show_what_was_hidden(my):
     my.create_role("o'd`d", database="shop")
     my.connect()
     found = my.look("o'd`d")
-    assert table(found, "Connections by state") == []
+    assert "Connections by user" not in [each.title for each in found.tables]
     for line in statements(found.unseen):
         my.query(line)
     found = my.look("o'd`d")

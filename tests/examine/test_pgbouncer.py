@@ -60,6 +60,15 @@ def test_clients_behind_transactions_that_end(bouncer, background, meanwhile, mo
     assert codes(bouncer.look()) == [code]
 
 
+@pytest.mark.parametrize("bouncer", [{"max_user_connections": 1}], indirect=True)
+def test_a_pool_whose_share_another_holds_is_not_called_unreachable(bouncer, background):
+    bouncer.connect().execute("select 1")
+    bouncer.connect(database="postgres").execute("begin; select 1")
+    queue(bouncer, background, "select 1")
+    [finding] = bouncer.look().findings
+    assert (finding.code, "max_user_connections" in finding.remedy) == ("server-limit", True)
+
+
 def test_a_paused_database(bouncer, background):
     bouncer.connect().execute("select 1")
     with bouncer.admin() as console:

@@ -1,9 +1,11 @@
 import psycopg
 import pytest
+from click.testing import CliRunner
 from psycopg.sql import SQL, Identifier
 
 import forebay
 import testbed
+from forebay._cli import main
 from forebay._examine import examine, sessions, visit
 from testbed import eventually
 from tests.examine.conftest import codes, look, statements, table, text_of
@@ -216,6 +218,17 @@ def test_a_server_that_goes_silent_is_given_up(pg, meanwhile, monkeypatch):
 )
 def test_the_urls_of_the_pool(pg, scheme, database, query):
     assert look(pg.url(database, scheme=scheme) + query).product.startswith("PostgreSQL")
+
+
+def test_the_command_exits_with_1_on_a_finding_and_prints_no_control_character(pg, monkeypatch):
+    def doctor(*options):
+        return CliRunner().invoke(main, ["doctor", pg.url("shop", "postgres"), "--seconds", "0.01", *options])
+
+    assert doctor("--json").exit_code == 0
+    monkeypatch.setattr(sessions, "LONG_IDLE", 0)
+    pg.connect().execute('begin; select 1 as "\x1b[2J"')
+    result = doctor()
+    assert (result.exit_code, "[2J" in result.output, "\x1b" in result.output) == (1, True, False)
 
 
 def test_a_wrong_password_is_an_error_that_does_not_hold_it(pg):

@@ -38,6 +38,7 @@ def test_the_files_own_ending_is_kept(text, commits):
         ("postgresql", "select 1; commit and chain", "remove COMMIT"),
         ("postgresql", "set transaction read write; select 1", "SET of TRANSACTION"),
         ("postgresql", 'set "transaction_read_only" = off', "SET of TRANSACTION_READ_ONLY"),
+        ("postgresql", "Отчёт за год", "cannot start with 'Отчёт'"),
         ("postgresql", "reset all", "cannot start with 'reset'"),
         ("postgresql", "prepare transaction 'x'", "cannot start with"),
         ("postgresql", "copy t to '/tmp/t'", "cannot start with"),

@@ -94,7 +94,7 @@ def test_the_knee_of_a_load_that_two_can_run_at_once(server, file):
     load = file("""
         select pg_advisory_xact_lock(7341, count(*)::int % 2) from pg_stat_activity
         where usename = 'tuner' and pid <= pg_backend_pid();
-        select pg_sleep(0.08);
+        select pg_sleep(0.06);
     """)
     options = ["--sql", load, "--seconds", "0.6", "--max-connections", "6", "--json"]
     result = CliRunner().invoke(command, [server.url("tuned", "tuner"), *map(str, options)])

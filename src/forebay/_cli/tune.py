@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -67,7 +66,7 @@ def tune(
 
     from forebay._tune.sweep import Options
 
-    curve = _measure(url, Path(sql), Options(max_connections, seconds, timeout, allow_writes))
+    curve = _measure(url, sql, Options(max_connections, seconds, timeout, allow_writes))
     if as_json:
         click.echo(json.dumps(curve.as_json(), indent=2))
     else:
@@ -75,7 +74,9 @@ def tune(
     context.exit(0 if curve.knee else 1)
 
 
-def _measure(url: str, sql: Path, options: Options) -> Curve:
+def _measure(url: str, sql: str, options: Options) -> Curve:
+    from pathlib import Path
+
     from rich.console import Console
 
     from forebay._cli.signals import deferred_signals
@@ -90,7 +91,7 @@ def _measure(url: str, sql: Path, options: Options) -> Curve:
             status.update(text)
 
         try:
-            return sweep.tune(url, sql, options, progress)
+            return sweep.tune(url, Path(sql), options, progress)
         except Error as error:
             raise _Failed(printable(error)) from None
 

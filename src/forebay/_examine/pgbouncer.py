@@ -20,6 +20,7 @@ LONG_WAIT = 0.1
 _SLOW_TRANSACTION = 0.5
 _MOSTLY_OUTSIDE = 0.6  # of a transaction's time
 _SHORT_PAUSE = 0.02  # round trips alone can leave this much between statements
+_MOST_JUDGED = 100  # of the pools, those with the longest waits
 _POOL_COLUMNS = ("database", "user", "pool_mode", "cl_active", "cl_waiting", "sv_active", "sv_idle")
 _CONNECTED = ("sv_active", "sv_idle", "sv_used", "sv_tested")
 _TOTALS = ("total_xact_count", "total_xact_time", "total_query_time")
@@ -71,12 +72,12 @@ def examine(address: Address, seconds: float) -> Examination:
     for pool in pools:
         in_use[pool["database"]] += pool.get("sv_active", 0)
     findings: dict[str, Finding] = {}
-    for pool in pools:
+    for pool in pools[:_MOST_JUDGED]:
         # A burst is what a pooler is for: the queue must be there at both readings, or be old.
         if _wait(pool) >= (LONG_WAIT if _key(pool) in queued else max(1.0, LONG_WAIT)):
             name = pool["database"]
             work = _Work.of(earlier.get(name, {}), later.get(name, {}), in_use[name] * elapsed)
-            finding = _why_waiting(pool, databases.get(name, {}), work)
+            finding = _why_waiting(pool, databases.get(name, {}), work, _shared_cap(pool, pools, config))
             findings.setdefault(finding.code, finding)
     found.findings += findings.values()
     return found
@@ -101,9 +102,26 @@ def _wait(pool: Row) -> float:
     return float(pool.get("maxwait", 0) + pool.get("maxwait_us", 0) / 1e6) if pool.get("cl_waiting") else 0.0
 
 
-def _why_waiting(pool: Row, database: Row, work: _Work) -> Finding:
+def _servers(pool: Row) -> int:
+    return sum(int(pool.get(name, 0)) for name in _CONNECTED)
+
+
+def _shared_cap(pool: Row, pools: list[Row], config: Row) -> str | None:
+    """The setting that the pool shares with others, if they have used it up between them."""
+    sharing = {
+        "max_connections": pools,  # the budget of forebay proxy
+        "max_user_connections": [other for other in pools if other["user"] == pool["user"]],
+    }
+    for setting, sharers in sharing.items():
+        held = sum(_servers(other) + (other is not pool) * other.get("sv_login", 0) for other in sharers)
+        if 0 < int(config.get(setting, 0)) <= held:
+            return setting
+    return None
+
+
+def _why_waiting(pool: Row, database: Row, work: _Work, cap: str | None) -> Finding:
     finished, held, outside = work
-    waiting, servers = pool["cl_waiting"], sum(pool.get(name, 0) for name in _CONNECTED)
+    waiting, servers = pool["cl_waiting"], _servers(pool)
     figures = {"waiting": waiting, "longest_wait": _wait(pool), "servers": servers, "transactions": finished}
     queue = (
         f"The pool of {pool['user']} on {pool['database']} has {count_of(servers, 'server connection')} and"
@@ -119,21 +137,24 @@ def _why_waiting(pool: Row, database: Row, work: _Work) -> Finding:
     if 0 < (most := database.get("max_connections", 0)) <= database.get("current_connections", 0):
         cause = f"The database has all {most} that max_db_connections allows."
         return finding("server-limit", cause, "Raise max_db_connections, or shorten transactions.", more)
+    if cap and not servers:
+        cause = f"Other pools hold all that {cap} allows."
+        return finding("server-limit", cause, f"Raise {cap}, or shorten their transactions.", more)
     if not servers:
         remedy = "Mend the server or its login; the pooler's log has the error."
         return finding("unreachable", "The pooler gets no connection to the server.", remedy, "None.")
     if pool.get("pool_mode") == "session":
         cause = "In session mode a client keeps its server connection until it disconnects."
-        remedy = f"Raise pool_size to {servers + waiting}, or use pool_mode = transaction."
+        remedy = f"Raise {cap or 'pool_size'} by {waiting}, or use pool_mode = transaction."
         return finding("undersized", cause, remedy, f"{more} Transaction mode keeps no session state.")
     if outside > max(_MOSTLY_OUTSIDE * held, _SHORT_PAUSE):
         cause = f"A transaction spends {outside * 1000:,.0f} ms between its statements, doing nothing there."
         remedy = "Move other work, such as calls to services, out of transactions."
         return finding("held-outside-database", cause, remedy, "An intermediate state to reconcile.")
     if not finished or held >= _SLOW_TRANSACTION:
-        cause = f"A transaction takes {held:.1f} s." if finished else "No transaction ended meanwhile."
+        cause = f"A transaction takes about {held:.1f} s." if finished else "No transaction ended meanwhile."
         remedy = "Examine the server itself, which shows whether they are running, blocked or left open."
         return finding("slow-queries", cause, remedy, "None. A larger pool would only hold more of them.")
     cause = f"Transactions are short ({held * 1000:,.1f} ms), and arrive faster than it can serve them."
-    remedy = f"Raise pool_size above {servers}; forebay tune shows how many the server can put to use."
+    remedy = f"Raise {cap or 'pool_size'}; forebay tune shows how many the server can put to use."
     return finding("undersized", cause, remedy, more)

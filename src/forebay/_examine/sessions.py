@@ -30,6 +30,10 @@ class Session:
     statement: str = ""  # the current or last one, without its values
     blocked_by: tuple[int | str, ...] = ()
 
+    @property
+    def age(self) -> float | None:
+        return None if self.state == HIDDEN else round(self.seconds, 1)
+
     def __str__(self) -> str:
         facts = [self.user, self.application, self.client and f"from {self.client}"]
         return f"session {self.id} ({', '.join(filter(None, facts))})".removesuffix(" ()")
@@ -41,10 +45,12 @@ def count_of(number: int, noun: str) -> str:
 
 def add_census(found: Examination, sessions: Sequence[Session], *fields: str) -> None:
     """A table by state, and one for each of the sessions' `fields`."""
+    if not sessions:
+        return
     states = Counter(session.state for session in sessions)
     found.tables.append(Table("Connections by state", ("state", "connections"), [*states.most_common()]))
     shown = [state for state in _STATES if state in states]
-    for field in fields if sessions else ():
+    for field in fields:
         groups: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for session in sessions:
             groups[getattr(session, field) or "(none)"][session.state] += 1
@@ -71,8 +77,7 @@ def add_stalls(
     def table(title: str, chosen: list[Session]) -> Table:
         columns = ("session", "user", "application", "client", "seconds", "blocks", "statement")
         rows: list[tuple[Cell, ...]] = [
-            (s.id, s.user, s.application, s.client, round(s.seconds, 1), len(victims[s.id]), s.statement)
-            for s in chosen
+            (s.id, s.user, s.application, s.client, s.age, len(victims[s.id]), s.statement) for s in chosen
         ]
         return Table.top(title, columns, rows)
 
@@ -102,7 +107,7 @@ def add_stalls(
         )
     if waiting := sorted((s for s in sessions if s.blocked_by), key=lambda s: -s.seconds):
         rows: list[tuple[Cell, ...]] = [
-            (s.id, s.user, s.application, round(s.seconds, 1), " ".join(map(str, s.blocked_by)), s.statement)
+            (s.id, s.user, s.application, s.age, " ".join(map(str, s.blocked_by)), s.statement)
             for s in waiting
         ]
         columns = ("session", "user", "application", "seconds", "blocked by", "statement")

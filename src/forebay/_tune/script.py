@@ -76,7 +76,8 @@ def _objection(statement: Statement, family: str, writes: bool) -> str | None:
     if verb == "set" and (own := _OWN_SETTINGS.intersection(token.strip('"`') for token in tokens)):
         return f"tune does not run a SET of {min(own).upper()}; remove it"
     if verb not in _READING[family] | _WRITING:
-        return f"tune repeats queries and changes of rows, and a statement cannot start with {verb[:30]!r}"
+        start = statement.text.partition(" ")[0][:30]
+        return f"tune repeats queries and changes of rows, and a statement cannot start with {start!r}"
     to_file = family == "mysql" and _exports(statement.text)
     if not writes and (verb not in _READING[family] or to_file):
         return f"{'INTO a file' if to_file else verb.upper()} may write, so it needs --allow-writes"
