@@ -34,11 +34,13 @@ ENCRYPTED = "select ssl from pg_stat_ssl where pid = pg_backend_pid()"
 @pytest.fixture(scope="module")
 def server():
     with testbed.Postgres(tls=True) as server:
-        for role in ("hashed", "legacy", "looked_up", "expired", "clear"):
+        for role in ("hashed", "legacy", "looked_up", "expired", "clear", "sealed", "bare"):
             server.create_role(role)
         server.create_role("odd", password=ODD_PASSWORD)
         rules = server.directory / "data/pg_hba.conf"
-        rules.write_text(f"host all legacy all md5\nhost all clear all password\n{rules.read_text()}")
+        own = ["host all legacy all md5", "host all clear all password"]
+        own += ["hostnossl all sealed all reject", "hostssl all bare all reject"]
+        rules.write_text("\n".join([*own, rules.read_text()]))
         with server.admin() as admin:
             admin.execute(f"alter role legacy password '{md5('legacy')}'")
             admin.execute("alter role expired valid until '2001-01-01'")
@@ -131,6 +133,7 @@ def failed_scram(proxy, user, database):
         ("scram-sha-256", "hashed", "scram-sha-256"),
         ("md5", "hashed", "scram-sha-256"),
         ("md5", "legacy", "md5"),
+        ("md5", "app", "md5"),
         ("plain", "clear", "password"),
         ("plain", "legacy", "password"),
         ("plain", "hashed", "password"),
@@ -209,6 +212,21 @@ def test_auth_query_runs_inside_the_budget(configure, server):
     assert proxy.value("select current_user", "main", "looked_up", "changed") == "looked_up"
 
 
+def test_auth_dbname_serves_other_databases_and_the_console(configure, server):
+    databases = {"other": entry(server, "dbname=template1")}
+    proxy = configure(auth_user="postgres", auth_dbname="main", databases=databases, stats_users="odd")
+    assert proxy.value("select current_database()", "other", "odd", ODD_PASSWORD) == "template1"
+    assert "forebay" in proxy.value("show version", "pgbouncer", "odd", ODD_PASSWORD)
+
+
+@pytest.mark.parametrize(
+    "query", ["select 1 / 0, $1", "select $1", "select $1, 'x' from generate_series(1, 2)"]
+)
+def test_a_failing_auth_query_admits_nobody(configure, query):
+    proxy = configure(auth_user="postgres", auth_query=query)
+    assert "password authentication failed" in refusal(proxy, "main", "looked_up", "x")
+
+
 def test_a_verifier_that_is_not_the_servers_says_so_after_the_login(configure, server):
     proxy = configure(users={"clear": verifier(server, "app"), "odd": verifier(server, "app")})
     proxy.command("RECONNECT")
@@ -280,6 +298,28 @@ def test_login_by_certificate(configure, authority):
     assert proxy.value("select current_user", "main", "app", None, **own) == "app"
     assert "authentication failed" in refusal(proxy, "main", "hashed", sslmode="require", **own)
     refusal(proxy, "main", sslmode="require")
+
+
+def test_a_reload_that_demands_more_tls_disconnects_those_without_it(configure, authority):
+    proxy = configure()
+    with (
+        proxy.connect("main", sslmode="disable") as plain,
+        proxy.connect("main", sslmode="require") as secure,
+    ):
+        configure(**client_tls(authority, "require"))
+        assert secure.execute("select 1").fetchone() == (1,)
+        configure(**client_tls(authority, "verify-ca"))
+        for client in (plain, secure):
+            with pytest.raises(psycopg.OperationalError):
+                client.execute("select 1")
+
+
+@pytest.mark.parametrize(
+    ("mode", "user", "encrypted"), [("allow", "sealed", True), ("prefer", "bare", False)]
+)
+def test_the_other_way_is_tried_if_the_servers_rules_refuse_the_first(configure, mode, user, encrypted):
+    proxy = configure(server_tls_sslmode=mode, users={user: PASSWORD})
+    assert proxy.value(ENCRYPTED, "main", user) is encrypted
 
 
 def test_no_plain_text_crosses_the_upgrade(configure):

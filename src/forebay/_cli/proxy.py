@@ -13,7 +13,12 @@ _EXTRA = ("uvloop", "scramp")
     help="The server, in place of an ini file. Clients log in with the URL's user and password, which may"
     " also come from PGPASSWORD. Leave the database out, or write {tenant} in it, to serve many.",
 )
-@click.option("--max-connections", metavar="N", help="The budget: all of this proxy's server connections.")
+@click.option(
+    "--max-connections",
+    metavar="N",
+    envvar="FOREBAY_MAX_CONNECTIONS",
+    help="The budget: all of this proxy's server connections.",
+)
 @click.option("--listen-addr", metavar="HOSTS", help="Where to listen.  [with --url: 127.0.0.1]")
 @click.option("--listen-port", "--port", metavar="PORT", help="[default: 6432]")
 @click.option(

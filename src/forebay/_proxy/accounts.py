@@ -60,9 +60,11 @@ class Disguise:
         )
         return hmac.digest(self._key, b"salt " + user.encode(), "sha512")[:length], iterations
 
-    def asks_for_md5(self, user: str, *, asks_servers: bool) -> bool:
-        """Under `auth_type = md5`, where an account's own hash decides between MD5 and SCRAM."""
-        if self._has_md5 and self._verifiers:
+    def asks_for_md5(self, user: str, password: Password | None, *, asks_servers: bool) -> bool:
+        """Under `auth_type = md5`. A stranger may get either method that some account's hash calls for."""
+        if password is not None and not password.is_text:
+            return password.is_md5
+        if password is None and self._has_md5 and self._verifiers:
             return hmac.digest(self._key, b"method " + user.encode(), "sha256")[0] < 128
         return self._has_md5 or not (self._verifiers or asks_servers)
 

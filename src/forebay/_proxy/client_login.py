@@ -117,7 +117,7 @@ class Login:
     def _check_startup(self) -> None:
         if not self.user:
             raise WireError("28000", "no PostgreSQL user name specified in startup packet")
-        if self._service.config.client_tls.is_required and not (self.channel.tls or self._is_local):
+        if not (self._is_local or tls.suffices(self._service.config.client_tls, self.channel.tls)):
             raise WireError("28000", "SSL required")
         if self.parameters.get(b"replication", b"0").lower() not in (b"0", b"off", b"false", b"no"):
             raise WireError("0A000", "the proxy carries no replication; connect to the server itself")

@@ -32,7 +32,8 @@ class Proof:
             password = None
         if method == "plain":
             return await self._by_text(password)
-        if method == "md5" and self._asks_for_md5(password):
+        disguise, asks_servers = self._accounts.disguise, self._accounts.asks_servers
+        if method == "md5" and disguise.asks_for_md5(self._user, password, asks_servers=asks_servers):
             return await self._by_md5(password)
         return method != "reject" and await self._by_scram(password)
 
@@ -49,11 +50,6 @@ class Proof:
             return None if uid is None else pwd.getpwuid(uid).pw_name
         except KeyError:
             return None
-
-    def _asks_for_md5(self, password: Password | None) -> bool:
-        if password is not None and not password.is_text:
-            return password.is_md5
-        return self._accounts.disguise.asks_for_md5(self._user, asks_servers=self._accounts.asks_servers)
 
     async def _by_text(self, password: Password | None) -> bool:
         text = (await self._ask(_CLEARTEXT)).removesuffix(b"\0").decode(errors="surrogateescape")

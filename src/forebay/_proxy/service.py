@@ -132,13 +132,15 @@ class Service:
         """Whether a client that logged in under an earlier configuration has a place in this one."""
         config, accounts = self.config, self.accounts
         host = sockets.host_and_port(transport.get_extra_info("peername"))[0]
-        is_local, encrypted = host == "unix", transport.get_extra_info("ssl_object") is not None
-        if config.client_tls.is_required and not (is_local or encrypted):
+        is_local, session = host == "unix", transport.get_extra_info("ssl_object")
+        if not (is_local or tls.suffices(config.client_tls, session)):
             return False
         if config.auth_type == "any":
             return True
         if config.auth_type == "hba":
-            method, _ = hba.methods(config.hba, None if is_local else host, encrypted, database, user)
+            method, _ = hba.methods(
+                config.hba, None if is_local else host, session is not None, database, user
+            )
             if method == "reject":
                 return False
         if user in accounts.listed or user in before.listed:

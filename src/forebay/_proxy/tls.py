@@ -54,6 +54,13 @@ def end_point(certificate: bytes) -> bytes | None:
         return None
 
 
+def suffices(tls: Tls, session: ssl.SSLObject | None) -> bool:
+    """Whether a client on TCP meets the mode, which a reload may have raised since its handshake."""
+    if session is None:
+        return not tls.is_required
+    return not tls.sslmode.startswith("verify") or bool(session.getpeercert())
+
+
 def describe(session: ssl.SSLObject | None) -> str:
     cipher = session and session.cipher()
     return f"{cipher[1]}/{cipher[0]}" if cipher else ""
