@@ -78,6 +78,15 @@ def test_a_frozen_process_keeps_its_share_for_its_lease_and_makes_amends_when_it
     assert (frozen.sockets, other.sockets) == (5, 5)
 
 
+def test_a_process_that_has_just_frozen_is_not_given_everything():
+    world, frozen, other = settled(40, 40, 40)
+    frozen.weight = 0.1
+    world.run(2)
+    frozen.frozen_until, other.demand, other.sockets = world.now + LEASE, 0, 0
+    world.run(5)
+    assert world.store.ledger.accounts[frozen.name].claim <= 2 * frozen.sockets
+
+
 def test_an_outage_counts_against_no_lease_and_nobody_grows_in_it():
     world, first, second = settled(10, 7, 1)
     store, world.store = world.store, None

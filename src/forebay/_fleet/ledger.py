@@ -5,7 +5,7 @@
 2. A share rises only while all claims together stay within the limit.
 3. A ledger belongs to one epoch: one life of one coordinator. A new one cannot know who holds what, so at
    first it deals only the slots that members of an earlier epoch bring along.
-4. The one leap of faith is `_is_gone`.
+4. The one leap of faith is `_is_gone`. If the server then refuses connections, it is taken back.
 """
 
 from __future__ import annotations
@@ -22,6 +22,8 @@ _IDLE, _WAITING, _CALLED, _SERVED = range(4)
 _STUCK_AFTER = 0.5  # a member that stays above its share for longer is not about to give anything back
 _LONGEST_TURN = 4  # in usual turns
 _LONG_AGO = 1000.0
+_SMALLEST_STEP = 4
+_DOUBTED_FOR, _HEEDED_FOR = 600.0, 5.0
 
 
 @dataclass(slots=True)
@@ -49,18 +51,22 @@ class Ledger:
     accounts: dict[str, Account] = field(default_factory=dict)
     brought: dict[str, int] = field(default_factory=dict)  # slots from an earlier epoch, by member
     expected: int = 0  # what those members say that the whole fleet held
+    presumed: dict[str, tuple[int, float]] = field(default_factory=dict)  # dead: their sockets, and when
+    ceiling: int = 0  # what the server has room for beside those
+    ceiling_until: float = 0.0
 
     @classmethod
     def load(cls, text: str) -> Ledger:
-        epoch, serial, accounts, brought, expected = json.loads(text)
-        return cls(epoch, serial, {name: Account(*row) for name, row in accounts.items()}, brought, expected)
+        epoch, serial, accounts, *rest = json.loads(text)
+        return cls(epoch, serial, {name: Account(*row) for name, row in accounts.items()}, *rest)
 
     def dump(self) -> str:
         rows = {
             name: (a.share, a.claim, a.serial, a.state, a.since, a.over_since, a.hung_up_at)
             for name, a in self.accounts.items()
         }
-        return dump((self.epoch, self.serial, rows, self.brought, self.expected))
+        doubts = self.presumed, self.ceiling, self.ceiling_until
+        return dump((self.epoch, self.serial, rows, self.brought, self.expected, *doubts))
 
     def deal(self, members: Mapping[str, Seen], now: float, timing: Timing) -> Deal:
         """`now` counts from the start of the epoch."""
@@ -74,6 +80,8 @@ class Ledger:
         ]
         for name in dropped:
             del self.accounts[name]
+            if (post := members[name].post).usage.sockets and not post.exiting:
+                self.presumed[name] = post.usage.sockets, now
         posts = {name: members[name].post for name in self.accounts}
         limits = [post.limit for post in posts.values()] or [0]
         slots = limit = min(limits)
@@ -88,6 +96,7 @@ class Ledger:
 
         # Whoever is out of touch keeps what it has, and is offered nothing.
         present = {name: post for name, post in posts.items() if _is_present(members[name], now, timing)}
+        slots = min(slots, self._room_on_server(present, limit, now))
         out_of_reach = sum(a.claim for name, a in self.accounts.items() if name not in present)
         targets = self._targets(present, max(0, slots - out_of_reach), now, timing, due)
         granted = self._move_towards(targets, present, slots)
@@ -95,7 +104,8 @@ class Ledger:
             self._note_state(self.accounts[name], post, now)
 
         contended = any(targets[name] < post.usage.demand for name, post in present.items())
-        if any(a.over_since is not None or a.hung_up_at is not None for a in self.accounts.values()):
+        unsettled = (a.over_since is not None or a.hung_up_at is not None for a in self.accounts.values())
+        if any(unsettled) or any(post.exiting for post in posts.values()):
             due.append(now + timing.heartbeat / 4)
         held = sum(account.claim for account in self.accounts.values())
         summary = Summary(limit, max(limits), max(held, recovering * self.expected), contended, recovering)
@@ -105,6 +115,7 @@ class Ledger:
         post, account = seen.post, self.accounts.get(name)
         if account is None:
             account = self.accounts[name] = Account(post.share, post.held)
+            self.presumed.pop(name, None)
             if post.epoch not in ("", self.epoch) and now < timing.recovery:
                 self.brought.setdefault(name, post.held)
                 self.expected = max(self.expected, post.fleet_held)
@@ -114,6 +125,18 @@ class Ledger:
         elif account.hung_up_at is None:
             account.hung_up_at = now
         self._note_state(account, post, now)
+
+    def _room_on_server(self, posts: dict[str, Post], limit: int, now: float) -> int:
+        """Otherwise whoever was given a frozen member's slots would be refused for as long as that lasts."""
+        self.presumed = {
+            name: entry for name, entry in self.presumed.items() if now - entry[1] < _DOUBTED_FOR
+        }
+        if self.presumed and now >= self.ceiling_until and any(post.usage.refused for post in posts.values()):
+            self.presumed = {name: (sockets, now) for name, (sockets, _) in self.presumed.items()}
+            admitted = sum(post.usage.sockets for post in posts.values() if not post.usage.refused)
+            self.ceiling = max(1, admitted, limit - sum(sockets for sockets, _ in self.presumed.values()))
+            self.ceiling_until = now + _HEEDED_FOR
+        return self.ceiling if self.presumed and now < self.ceiling_until else limit
 
     def _has_seen(self, account: Account, post: Post) -> bool:
         return (post.epoch, post.serial) == (self.epoch, account.serial)
@@ -192,7 +215,11 @@ class Ledger:
         for name in sorted(targets, key=need):
             account, share = accounts[name], targets[name]
             if share > account.share:
-                share = min(share, account.claim + free) if free >= 0 else account.share
+                # In steps, each acknowledged, so that a member that has just frozen is not given everything.
+                step = max(_SMALLEST_STEP, account.claim, posts[name].usage.least)
+                if account.serial and not self._has_seen(account, posts[name]):
+                    step = 0
+                share = min(share, account.claim + min(free, step)) if free >= 0 else account.share
                 if share < min(posts[name].usage.least, targets[name]):
                     share = account.share
             if share > account.claim:
@@ -205,7 +232,7 @@ class Ledger:
 
 
 def _is_present(seen: Seen, now: float, timing: Timing) -> bool:
-    return seen.connected and not seen.post.exiting and now - seen.at < 2.5 * timing.heartbeat
+    return seen.connected and now - seen.at < 2.5 * timing.heartbeat
 
 
 def _is_gone(account: Account, seen: Seen, now: float, timing: Timing, needed: bool) -> bool:

@@ -17,7 +17,7 @@ from math import inf
 from pathlib import Path
 from time import monotonic, sleep
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 from uuid import uuid4
 
 from forebay._errors import ConfigError, Unavailable
@@ -34,10 +34,10 @@ _QUESTION_LASTS = 5.0
 class LocalPlace:
     def __init__(self, url: str | None) -> None:
         # Not TMPDIR or XDG_RUNTIME_DIR, on which a service, a cron job and a shell disagree.
-        parts = urlsplit(url or "file:///tmp")
-        if parts.netloc or not parts.path.startswith("/"):
+        url = url or "file:///tmp"
+        if not url.startswith("file:///"):
             raise ConfigError("write a fleet's directory with three slashes, as in file:///run/shop")
-        self.parent = Path(unquote(parts.path))
+        self.parent = Path(unquote(url.removeprefix("file://")))
 
 
 class _Locks:
@@ -49,11 +49,23 @@ class _Locks:
         self._descriptor = -1
         self._own: set[int] = set()
 
+    def open(self) -> None:
+        """Again, if the file has been removed."""
+        with self._threads:
+            with suppress(OSError):
+                if os.path.samestat(self._path.stat(), os.fstat(self._descriptor)):
+                    os.utime(self._descriptor)  # cleaners of /tmp go by age
+                    return
+            stale, self._descriptor = self._descriptor, os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+            self._own = {byte for byte in self._own if self._try(byte)}
+            if stale >= 0:
+                os.close(stale)
+
     @contextmanager
     def guarding(self) -> Iterator[None]:
+        """Keep the block short: in a busy process each system call may have to wait for the GIL."""
+        deadline = monotonic() + _PATIENCE
         with self._threads:
-            self._open()
-            deadline = monotonic() + _PATIENCE
             while not self._try(0):
                 if monotonic() > deadline:
                     raise TimeoutError("a stopped process has the table locked")
@@ -64,8 +76,10 @@ class _Locks:
                 self._free(0)
 
     def keep(self, member: str) -> None:
-        if (byte := int(member, 16)) not in self._own and self._try(byte):
-            self._own.add(byte)
+        with self._threads:
+            if (byte := int(member, 16)) not in self._own:
+                fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+                self._own.add(byte)
 
     def release(self, member: str) -> None:
         with self._threads:
@@ -74,24 +88,15 @@ class _Locks:
                 self._free(byte)
 
     def is_kept(self, member: str) -> bool:
-        if (byte := int(member, 16)) in self._own or not self._try(byte):
-            return True
-        self._free(byte)
-        return False
+        with self._threads:
+            if (byte := int(member, 16)) in self._own or not self._try(byte, fcntl.LOCK_SH):
+                return True
+            self._free(byte)
+            return False
 
-    def _open(self) -> None:
-        with suppress(OSError):
-            if os.path.samestat(self._path.stat(), os.fstat(self._descriptor)):
-                os.utime(self._descriptor)  # cleaners of /tmp go by age
-                return
-        stale, self._descriptor = self._descriptor, os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
-        self._own = {byte for byte in self._own if self._try(byte)}
-        if stale >= 0:
-            os.close(stale)
-
-    def _try(self, byte: int) -> bool:
+    def _try(self, byte: int, kind: int = fcntl.LOCK_EX) -> bool:
         try:
-            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+            fcntl.lockf(self._descriptor, kind | fcntl.LOCK_NB, 1, byte)
         except (BlockingIOError, PermissionError):
             return False
         return True
@@ -112,21 +117,25 @@ class LocalCoordinator:
         self._directory = Path()
         self._locks: _Locks | None = None
         self._news = -1
+        self._probe_at = 0.0
 
     def exchange(self, post: Post) -> Reply:
-        with self._state() as (state, locks):
+        with self._opened() as locks:
             locks.keep(self._member)
             self._listen()
-            now = state["clock"] = state["clock"] + max(0.0, monotonic() - state["at"])
-            state["at"] = monotonic()
-            state["posts"][self._member] = post._replace(lease=inf), now
-            ledger = Ledger.load(state["ledger"])
-            deal = ledger.deal(_members(state, locks), now, self._timing)
+            dead = self._dead(locks) if monotonic() >= self._probe_at else []
+            with locks.guarding():
+                state = self._read()
+                now = state["clock"] = _now(state)
+                state["at"] = monotonic()
+                members = _members(state, dead) | {self._member: Seen(post._replace(lease=inf), now)}
+                ledger = Ledger.load(state["ledger"])
+                deal = ledger.deal(members, now, self._timing)
+                state["members"] = {name: members[name] for name in ledger.accounts}
+                state["ledger"], state["summary"] = ledger.dump(), deal.summary
+                self._write("table", dump(state))
             for name in deal.dropped:
-                del state["posts"][name]
                 self._remove_files(name)
-            state["ledger"], state["summary"] = ledger.dump(), deal.summary
-            self._write("table", dump(state))
         self._wake([name for name in deal.granted if name != self._member])
         own = ledger.accounts.get(self._member)
         serial, share = (own.serial, own.share) if own else (0, 0)
@@ -140,17 +149,18 @@ class LocalCoordinator:
         return True
 
     def answer(self, question: str, report: str) -> None:
-        with self._failures():
+        with self._opened():
             self._write(f"{self._member}.answer", f"{question}\n{report}")
 
     def table(self) -> Table:
-        with self._state() as (state, locks):
-            now = state["clock"] + max(0.0, monotonic() - state["at"])
-            return Table(now, _members(state, locks), Summary(*state["summary"]))
+        with self._opened() as locks:
+            state = self._read()
+            return Table(_now(state), _members(state, self._dead(locks)), Summary(*state["summary"]))
 
     def ask(self, question: str, members: list[str]) -> None:
-        with self._state() as (state, _):
-            self._write("table", dump(state | {"question": question, "asked_at": state["clock"]}))
+        with self._opened() as locks, locks.guarding():
+            state = self._read()
+            self._write("table", dump(state | {"question": question, "asked_at": _now(state)}))
         self._wake(members)
 
     def answers(self, question: str) -> dict[str, str]:
@@ -173,34 +183,33 @@ class LocalCoordinator:
             self._locks.release(self._member)
 
     @contextmanager
-    def _failures(self) -> Iterator[None]:
+    def _opened(self) -> Iterator[_Locks]:
         try:
-            yield
-        except OSError as error:
-            raise Unavailable(f"the fleet's directory cannot be used: {error}") from error
-
-    @contextmanager
-    def _state(self) -> Iterator[tuple[dict[str, Any], _Locks]]:
-        with self._failures():
             self._directory = private_directory(self._place.parent.resolve()) / self._name
             self._directory.mkdir(0o700, exist_ok=True)
             path = self._directory / "locks"
             locks = self._locks = _locks.get().setdefault(path, _Locks(path))
-            with locks.guarding():
-                yield self._read(), locks
+            locks.open()
+            yield locks
+        except OSError as error:
+            raise Unavailable(f"the fleet's directory cannot be used: {error}") from error
+
+    def _dead(self, locks: _Locks) -> list[str]:
+        self._probe_at = monotonic() + self._timing.linger
+        return [name for name in self._read()["members"] if not locks.is_kept(name)]
 
     def _read(self) -> dict[str, Any]:
         try:
-            state: dict[str, Any] = json.loads((self._directory / "table").read_text())
+            state: dict[str, Any] = json.loads((self._directory / "table").read_bytes())
         except (FileNotFoundError, ValueError):  # a power cut can leave it empty, and leaves no members
             ledger = Ledger(uuid4().hex).dump()
-            state = {"ledger": ledger, "posts": {}, "summary": (), "clock": 0.0, "at": monotonic()}
+            state = {"ledger": ledger, "members": {}, "summary": (), "clock": 0.0, "at": monotonic()}
             state |= {"question": "", "asked_at": 0.0}
         return state
 
     def _write(self, name: str, text: str) -> None:
         draft = self._directory / f"{name}.draft"
-        draft.write_text(text)
+        draft.write_bytes(text.encode())
         draft.replace(self._directory / name)
 
     def _listen(self) -> None:
@@ -225,7 +234,13 @@ class LocalCoordinator:
             (self._directory / f"{member}.{kind}").unlink(missing_ok=True)
 
 
-def _members(state: dict[str, Any], locks: _Locks) -> dict[str, Seen]:
+def _now(state: dict[str, Any]) -> float:
+    now: float = state["clock"] + max(0.0, monotonic() - state["at"])  # a reboot sets `monotonic` back
+    return now
+
+
+def _members(state: dict[str, Any], dead: list[str]) -> dict[str, Seen]:
     return {
-        name: Seen(Post.load(post), at, locks.is_kept(name)) for name, (post, at) in state["posts"].items()
+        name: Seen(Post.load(post), at, alive and name not in dead)
+        for name, (post, at, alive) in state["members"].items()
     }

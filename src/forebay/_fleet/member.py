@@ -127,7 +127,7 @@ class Member:
         try:
             return self._coordinator.exchange(post)
         except Unavailable:
-            if not self.stake.in_touch:
+            if not self.stake.in_touch or self._pid != os.getpid():
                 raise
         return self._coordinator.exchange(post)  # an old connection may have been all that was wrong
 
@@ -153,6 +153,8 @@ class Member:
                 self._coordinator.answer(reply.question, dump(channel.snapshot()))
 
     def _lose_touch(self, error: Unavailable) -> None:
+        if self._pid != os.getpid():
+            return
         was_in_touch = self.stake.in_touch
         self.stake.lose_touch(self._holder.usage())
         self._holder.allow(self.stake.allowance)
@@ -171,7 +173,7 @@ def disown_inherited() -> None:
         if member._pid != os.getpid():
             _members.discard(member)
             _inherited.append(member)
-            blank(member._coordinator.descriptors())
+            blank([member._bell, member._rope, *member._coordinator.descriptors()])
 
 
 def _say_goodbye() -> None:

@@ -53,7 +53,7 @@ class RedisPlace:
         scheme = _SCHEME.fullmatch(parts.scheme)
         login, at, hosts = parts.netloc.rpartition("@")
         path = parts.path.strip("/")
-        if scheme is None or parts.fragment:
+        if scheme is None or parts.fragment or "@" in parts.path + parts.query:
             raise ValueError
         if scheme["kind"] == "sentinel":
             service, _, path = path.partition("/")

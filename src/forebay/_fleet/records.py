@@ -27,6 +27,7 @@ class Usage(NamedTuple):
     warm: int = 0  # with its idle ones
     most: int = 0  # with room for a burst
     stalled: bool = False  # it can give nothing back until it has `least`
+    refused: bool = False  # the server has just told it that it is full
 
 
 class Post(NamedTuple):

@@ -22,6 +22,7 @@ from forebay._fleet.primary import Finder, Node, RedisPlace, call
 from forebay._fleet.records import Post, Reply, Seen, Summary, Table, Timing, dump
 
 _SPACING = 0.0002  # seconds between deals for each member, since a deal's cost grows with their number
+_PING_EVERY = 20.0  # or a router may forget the quiet subscription
 
 
 class RedisCoordinator:
@@ -37,7 +38,8 @@ class RedisCoordinator:
         self._found_at = 0.0
         self._commands: Any = None
         self._news: Any = None
-        self._subscribed = False
+        self._subscribed = self._awaits_pong = False
+        self._ping_at = 0.0
 
     def exchange(self, post: Post) -> Reply:
         with self._connected(subscribe=True):
@@ -55,11 +57,13 @@ class RedisCoordinator:
             readable([bell], seconds)
             return False
         try:
+            self._ping()
             if not self._news.can_read(0):
                 news = self._news._sock.fileno()
                 if news not in readable([bell, news], seconds):
                     return False
             while self._news.can_read(0):
+                self._awaits_pong = False
                 if self._news.read_response()[0] == b"sunsubscribe":  # the key has moved to another node
                     self._hang_up()
                     break
@@ -183,8 +187,16 @@ class RedisCoordinator:
             fresh.disconnect()
             raise
         stale, self._news, self._subscribed = self._news, fresh, True
+        self._ping_at, self._awaits_pong = monotonic() + _PING_EVERY, False
         if stale is not None:
             stale.disconnect()
+
+    def _ping(self) -> None:
+        if monotonic() >= self._ping_at:
+            if self._awaits_pong:
+                raise TimeoutError
+            self._news.send_command("PING")
+            self._ping_at, self._awaits_pong = monotonic() + _PING_EVERY, True
 
     def _hang_up(self) -> None:
         """The subscription stays open until another has taken its place, or we would pass for dead."""

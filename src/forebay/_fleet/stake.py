@@ -26,7 +26,7 @@ class Stake:
             return True
         new, was, share = post.usage, old.usage, post.share
         return (
-            (new.least, new.stalled) != (was.least, was.stalled)
+            (new.least, new.stalled, new.refused) != (was.least, was.stalled, was.refused)
             or was.demand <= share < new.demand
             or (self.summary.contended and new.demand < min(was.demand, share + 1))
             or (not self.summary.contended and (was.warm <= share < new.warm or was.most <= share < new.most))

@@ -83,6 +83,8 @@ class Config:
         self._environment.setdefault("FOREBAY_PROFILE", profile)
 
     def _apply(self, arguments: Mapping[str, object]) -> None:
+        if self.fleet is not None:
+            self._check_fleet_has_room(self.fleet.max_connections)
         central = self.source.central_route
         settings = resolve(
             arguments,
@@ -92,8 +94,6 @@ class Config:
             fleet_budget=self.fleet and self.fleet.max_connections,
         )
         settings = self._mongodb.adjust(settings)
-        if self.fleet is not None:
-            self._check_fleet_has_room(self.fleet.max_connections)
         if central and settings.max_per_server and settings.max_per_server <= settings.central_connections:
             raise ConfigError("max_per_server must be above central_connections; raise it")
         self.limits = Limits(

@@ -11,7 +11,7 @@ from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from forebay._core import Reason, Scheduler, Slot, State, Ticket
+from forebay._core import Failure, Reason, Scheduler, Slot, State, Ticket, current_outage
 from forebay._fleet import Fleet
 from forebay._fleet.member import Member
 from forebay._fleet.records import Usage
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _IN_USE_FOR = 0.25  # a socket that was released this recently is between two uses
 _CHURNS_FOR = 5.0
 _NESTS_FOR = 60.0
+_REFUSED_FOR = 1.0
 _SPARE = 2
 _WEIGHTS = {"api": 1.0, "worker": 0.5}
 
@@ -36,11 +37,11 @@ class Seat:
         self._engine = weakref.ref(engine)  # a pool that is dropped after its event loop can never close
         self._member: Member | None = None
         # Guarded by the engine's lock:
-        self._share = self._sockets = self._evictions = 0
+        self._share = self._sockets = self._evictions = self._failures = 0
         self._unit = 1  # what a first socket costs, with its monitors
         self._is_hungry = False
         self._waiters: dict[int, Ticket] = {}  # by thread or task
-        self._churned_at = self._nested_at = -inf
+        self._churned_at = self._nested_at = self._refused_at = -inf
         self._nesting = 0
 
     def join(self) -> None:
@@ -121,9 +122,10 @@ class Seat:
     def _usage(self, engine: Engine, now: float) -> Usage:
         scheduler = engine.scheduler
         budget, kept, slots = scheduler.limits.budget, self._kept(scheduler), scheduler.slots
-        stalled = self._is_stalled(scheduler, now)
-        least = kept + max(self._unit, self._nesting if now - self._nested_at < _NESTS_FOR else 0)
-        least = min(least, budget)
+        to_go_on = self._needed_to_go_on(scheduler, now)
+        depth = self._nesting if now - self._nested_at < _NESTS_FOR else 0
+        least = min(budget, kept + max(self._unit, depth, to_go_on))
+        stalled = bool(to_go_on) and self._is_full(scheduler)
 
         demand = scheduler.wanted
         resting = [slot for slot in scheduler.idle if now - slot.idle_since < _IN_USE_FOR]
@@ -147,19 +149,31 @@ class Seat:
         sockets = scheduler.sockets + (engine in using_last_room)
         if scheduler.registry.allowance.limit > self._share:
             sockets = max(sockets, int(scheduler.registry.allowance.limit))
-        return Usage(sockets, least, min(demand, budget), min(warm, budget), min(most, budget), stalled)
+        demand, warm, most = (min(wish, budget) for wish in (demand, warm, most))
+        return Usage(sockets, least, demand, warm, most, stalled, self._is_refused(engine, now))
 
-    def _is_stalled(self, scheduler: Scheduler, now: float) -> bool:
-        """Whether each tenant's lease is held by a caller that waits for another: only a slot more helps."""
+    def _is_refused(self, engine: Engine, now: float) -> bool:
+        if engine.counters.connect_failures != self._failures:
+            self._failures = engine.counters.connect_failures
+            outages = (current_outage(end, now) for end in engine.scheduler.registry.endpoints.values())
+            if any(outage and outage.failure in (Failure.SERVER_FULL, Failure.BUSY) for outage in outages):
+                self._refused_at = now
+        return now - self._refused_at < _REFUSED_FOR
+
+    def _needed_to_go_on(self, scheduler: Scheduler, now: float) -> int:
+        """The room that tenants need if each lease is held by a caller that waits for another, or else 0."""
         waiters = self._waiters = {
             caller: ticket for caller, ticket in self._waiters.items() if ticket.outcome is None
         }
         lent = [s for s in scheduler.slots if s.state is State.LENT and not s.endpoint.route.central]
         if not lent or not all(slot.payload.site and slot.payload.holder in waiters for slot in lent):
-            return False
-        if any(not waiters[slot.payload.holder].route.central for slot in lent):
-            self._nesting, self._nested_at = _room_for(lent, 0) + self._unit, now
-        return self._is_full(scheduler)
+            return 0
+        nesting = Counter(s.payload.holder for s in lent if not waiters[s.payload.holder].route.central)
+        if not nesting:
+            return 0  # central() has its own room
+        # From now on the pool takes its turns with enough for one such caller.
+        self._nesting, self._nested_at = (max(nesting.values()) + 1) * self._unit, now
+        return _room_for(lent, 0) + self._unit
 
     def _kept(self, scheduler: Scheduler) -> int:
         central = self._config.source.central_route
