@@ -1,5 +1,6 @@
 """Metrics for OpenTelemetry, under its names for database connection pools. Each process reports its own."""
 
+import atexit
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -20,7 +21,7 @@ except ImportError as error:
         "forebay.opentelemetry needs opentelemetry-api: pip install 'forebay[opentelemetry]'"
     ) from error
 
-__all__ = ["instrument", "uninstrument"]
+__all__ = ["instrument", "uninstrument", "flush"]
 
 _PREFIX = "db.client.connection."
 _POOL, _STATE = f"{_PREFIX}pool.name", f"{_PREFIX}state"
@@ -47,6 +48,7 @@ def instrument(meter_provider: MeterProvider | None = None) -> None:
     provider = meter_provider or metrics.get_meter_provider()
     if provider not in _instruments:
         _instruments[provider] = _Instruments(provider)
+        atexit.register(flush)  # after the provider's own handler, so that it runs before it
     if (instruments := _instruments[provider]) not in taps:
         taps.append(instruments)
 
@@ -56,6 +58,11 @@ def uninstrument(meter_provider: MeterProvider | None = None) -> None:
     instruments = _instruments.get(meter_provider or metrics.get_meter_provider())
     if instruments is not None and instruments in taps:
         taps.remove(instruments)
+
+
+def flush() -> None:
+    """Record the last second's durations now, as before a provider's `force_flush` or `shutdown`."""
+    live.feed_taps()
 
 
 class _Instruments:

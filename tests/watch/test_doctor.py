@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from forebay._observe import channel_survey
+from forebay._observe.finding import Finding
 from testbed.waiting import eventually
 from tests.watch.conftest import HOSTILE, LEAK, POOL, forebay
 
@@ -46,6 +48,16 @@ def test_a_finding_exits_with_1_and_its_text_stays_text(puppet):
     assert "Remedy:" in result.stdout
     assert "[bold]" in result.stdout
     assert all(line.isprintable() and len(line) <= 40 for line in result.stdout.split("\n"))
+
+
+def test_a_finding_of_one_worker_is_not_lost_among_the_healthy(puppet, monkeypatch):
+    def diagnose(report):
+        return [Finding("full", "All are in use.", "", "")] * (report.gauges.in_use == report.gauges.idle + 1)
+
+    monkeypatch.setattr(channel_survey, "diagnose", diagnose)
+    puppet()
+    busy = puppet(POOL + "; lease = pool.connection('acme'); conn = lease.__enter__()")
+    assert [each["summary"] for each in doctor()["findings"]] == [f"In process {busy.pid}: All are in use."]
 
 
 def test_nothing_to_examine_exits_with_2(monkeypatch):

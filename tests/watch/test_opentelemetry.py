@@ -6,8 +6,9 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 import forebay
-from forebay.opentelemetry import instrument, uninstrument
+from forebay.opentelemetry import flush, instrument, uninstrument
 from testbed.waiting import eventually
+from tests.watch.conftest import POOL
 
 PREFIX = "db.client.connection."
 
@@ -61,6 +62,7 @@ def test_the_standard_names_units_and_values(telemetry, url):
             "pending_requests": ("{request}", 0),
             "timeouts": ("{timeout}", 1),
         }
+        flush()
         eventually(lambda: telemetry.count("use_time") == 3)
         found = telemetry.read()
     assert {found[name][0] for name in ("use_time", "wait_time", "create_time")} == {"s"}
@@ -81,6 +83,17 @@ async def test_every_lease_is_recorded_once_by_the_time_the_pool_is_closed(telem
             for _ in range(50):
                 await pool.execute("select 1", tenant="acme")
     assert (telemetry.count("use_time"), telemetry.count("wait_time")) == (50, 50)
+
+
+def test_a_short_program_exports_its_durations_at_exit(puppet):
+    app = puppet(f"""
+        import forebay.opentelemetry
+        from opentelemetry.sdk.metrics import MeterProvider, export
+        reader = export.PeriodicExportingMetricReader(export.ConsoleMetricExporter())
+        forebay.opentelemetry.instrument(provider := MeterProvider([reader]))
+        {POOL}
+    """)
+    assert f"{PREFIX}use_time" in app.process.communicate()[0]
 
 
 def test_it_can_be_stopped_and_started_again(telemetry, url):

@@ -135,7 +135,7 @@ def _usage(kind: str, usages: Sequence[Usage], width: int, most: int) -> list[Te
             *(span(total / (usage.leases or 1)) for total in (usage.held, usage.waited, usage.in_database)),
             f"{usage.leases:,}",
         )
-        for usage in usages[:most]
+        for usage in sorted(usages, key=lambda usage: -usage.held)[:most]
     ]
     return grid((kind, "share", "hold", "wait", "in db", "leases"), rows, width)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from forebay._cli.views.figures import counted
-from forebay._errors import Error
+from forebay._errors import Error, Unavailable
 from forebay._examine.report import Unseen
 from forebay._observe.channel_places import chosen_place
 from forebay._observe.channel_reader import call
@@ -118,7 +118,12 @@ def _ask_machine(source: Source, scene: Scene, snapshots: dict[str, object]) -> 
 def _ask_fleet(source: Source, scene: Scene) -> dict[str, object]:
     from forebay._fleet import Fleet, survey
 
-    fleet = survey(Fleet.named(source.fleet or None, source.fleet_name), reports=True, wait=source.timeout)
+    try:
+        fleet = survey(
+            Fleet.named(source.fleet or None, source.fleet_name), reports=True, wait=source.timeout
+        )
+    except Unavailable as error:
+        raise Unavailable(f"The fleet's coordinator cannot be read: {error}.") from error
     scene.fleet = fleet
     scene.findings += _fleet_findings(fleet)
     return {f"{member.id} on {member.host}": member.report for member in fleet.members if member.report}

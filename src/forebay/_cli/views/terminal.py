@@ -26,6 +26,7 @@ from forebay._errors import ConfigError, Error
 
 _KEY = re.compile(rb"\x1b[\[O][0-9;]*.|.", re.DOTALL)
 _MOVES = {b"j": 1, b"\t": 1, b"\x1b[B": 1, b"\x1bOB": 1, b"k": -1, b"\x1b[A": -1, b"\x1bOA": -1}
+_IN_ASCII = str.maketrans("▁▂▃▄▅▆▇█▒·…↑↓", "__--==##=.~kj")
 _TICK = 0.1
 _PRINTED_HEIGHT = 45
 
@@ -85,7 +86,7 @@ def _print_once(console: Console, screen: Screen) -> int:
     lines = frame.overview(screen.scene, None, console.width, len(screen.scene.patients))
     for patient in screen.scene.patients or [None]:  # type: ignore[list-item]
         lines += [*screen.detail(patient, console.width, _PRINTED_HEIGHT), Text()]
-    console.print(_unwrapped(lines[:-1]))
+    console.print(_unwrapped(console, lines[:-1]))
     return 0
 
 
@@ -102,7 +103,7 @@ def _keep_drawing(
                     screen.update(reading)
                     drawn_at = None
             if drawn_at != (size := console.size):
-                display.update(_unwrapped(screen.draw(console, *size)))
+                display.update(_unwrapped(console, screen.draw(console, *size)))
                 drawn_at = size
             if select.select(keyboard, [], [], _TICK)[0]:
                 for key in _KEY.findall(os.read(keyboard[0], 1024)) or [
@@ -115,9 +116,11 @@ def _keep_drawing(
                 drawn_at = None
 
 
-def _unwrapped(lines: list[Text]) -> Group:
+def _unwrapped(console: Console, lines: list[Text]) -> Group:
     for line in lines:
         line.no_wrap, line.overflow = True, "ellipsis"
+        if console.options.ascii_only:
+            line.plain, line.overflow = line.plain.translate(_IN_ASCII), "crop"
     return Group(*lines)
 
 

@@ -34,7 +34,7 @@ def use_now(report: Report) -> str:
 def use_lately(report: Report) -> list[str]:
     recent, active = report.recent, report.gauges.active_tenants
     parts = [
-        f"{counted(recent.hold.count, 'lease')} in {report.window:.0f} s",
+        f"{counted(recent.hold.count, 'lease')} in the last {report.window:.0f} s",
         f"wait p99 {span(recent.wait.quantile(0.99))}",
         f"hold p99 {span(recent.hold.quantile(0.99))}",
         counted(recent.counts.connects, "connect"),
