@@ -38,8 +38,8 @@ class Bridge(pool.Pool):
         if self._dialect.is_async:
             if not in_greenlet():
                 raise exc.MissingGreenlet("this engine is asynchronous: await it, or use run_sync()")
-            # The site is the coroutine that awaits this greenlet.
-            checkout._lease = lease = lease_from(getcurrent().parent.gr_frame, self.pool, tenant)
+            spawner = getcurrent().parent.gr_frame  # the site is a coroutine that awaits this greenlet
+            checkout._lease = lease = lease_from(spawner.f_back or spawner, self.pool, tenant)
             handle = _await_eagerly(lease.__aenter__())
             checkout.dbapi_connection = self.connector.setups[lease.link].wrap(handle)
         else:
