@@ -44,7 +44,8 @@ def test_a_copy_that_fails_before_reading_leaves_no_reply_for_another_client(bac
     raw(backend).ask(
         query(
             "create table guarded (n int); create function guard() returns trigger language plpgsql as"
-            " $$begin raise 'no'; end$$; create trigger guard before insert on guarded execute function guard()"
+            " $$begin raise 'no'; end$$;"
+            " create trigger guard before insert on guarded execute function guard()"
         )
     )
     mine, theirs = raw(narrow), raw(narrow)

@@ -24,6 +24,7 @@ _BACKLOG = 1 << 16  # reading stops when this much waits for a server
 _LAST_WORDS = 5.0  # how long a client has to read why it is disconnected
 _QUERY, _CALL, _PARSE, _SYNC, _CLOSE, _TERMINATE = b"QFPSCX"
 _NEED_NO_SERVER = b"SHdcfC"
+_USUAL_STARTS = frozenset(b"QPB")
 _CLOSE_COMPLETE = wire.message(b"3")
 _header = wire.HEADER.unpack_from
 
@@ -77,7 +78,7 @@ class Client(asyncio.Protocol):
         self.connected_at = self.requested_at = self.answered_at = monotonic()
         self.stalled_since = 0.0  # set while it does not read what it is sent
         self.transactions = 0
-        self._held: bytearray | None = None
+        self._held: bytes | bytearray | None = None
         self._needed = 0
         self._dropping = False
         self._refusal: WireError | None = None
@@ -103,10 +104,21 @@ class Client(asyncio.Protocol):
         self.group.totals.received += len(data)
         held = self._held
         if held is None and not self.blocked:
+            if (
+                self.server is None
+                and data[0] in _USUAL_STARTS
+                and len(data) > 4
+                and len(data) > _header(data)[1]
+                and not (self.skipping or self.remaining or self.stalled_since or self._refusal)
+            ):
+                server = self.relay.lender.take(self, now)
+                if server is None or not handover.attach(self, server):
+                    self._held, self.blocked = data, True
+                    return
             self._feed(data, now)
         elif not self.closed:
-            if held is None:
-                held = self._held = bytearray()
+            if not isinstance(held, bytearray):
+                held = self._held = bytearray(held or b"")
             held += data
             if self.blocked:
                 self.throttle()
@@ -232,8 +244,14 @@ class Client(asyncio.Protocol):
 
     # From the pool and the server
 
-    def granted(self, server: Server) -> None:
-        if handover.attach(self, server):
+    def granted(self, server: Server, now: float) -> None:
+        if not handover.attach(self, server):
+            return
+        held = self._held
+        if type(held) is bytes and self.greeted and self._reading:
+            self._held, self.blocked = None, False
+            self._feed(held, now)
+        else:
             self.prepared([], None)
 
     def prepared(self, rows: Rows, error: WireError | None) -> None:
@@ -289,8 +307,11 @@ class Client(asyncio.Protocol):
             server.prepared.end_drops()
         if server.audit or server.copied or self.keeps_server or self.pinned or self.farewell:
             handover.settle(self, server, now)
-        else:
+        elif self.stalled_since or server.congested or self.moving_to:
             handover.detach(self, server, now)
+        else:
+            self.server = server.client = None
+            self.relay.lender.give_back(server, now)
 
     def refuse_transaction(self) -> None:
         self.disconnect(wire.violation("transaction blocks are not allowed in statement pooling mode"))

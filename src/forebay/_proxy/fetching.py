@@ -27,7 +27,7 @@ class Fetch:
         self._refusal: WireError | None = None
         self._answered = asyncio.Event()
 
-    def granted(self, server: Server) -> None:
+    def granted(self, server: Server, now: float) -> None:
         self._server = server
         self._answered.set()
 

@@ -6,7 +6,7 @@ from asyncio import get_running_loop
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from forebay._core import Outcome, Reason, Scheduler, Slot, Ticket
 from forebay._core.supply import lacking
@@ -31,18 +31,23 @@ class Borrower(Protocol):
     site: Site
     wait: Wait | None
 
-    def granted(self, server: Server) -> None: ...
+    def granted(self, server: Server, now: float) -> None: ...
     def refused(self, error: WireError) -> None: ...
 
 
 class Wait(ticks.Wait):
     """A borrower in line. It is its ticket's waker, for which the engine expects something like a future."""
 
-    __slots__ = ("borrower", "lender", "ticket")
+    __slots__ = ("borrower", "group", "lender", "ticket")
 
-    borrower: Borrower
-    lender: Lender
-    ticket: Ticket | None  # None while its database is paused
+    def __init__(self, lender: Lender, borrower: Borrower, now: float) -> None:
+        self.lender, self.borrower = lender, borrower
+        self.group = group = borrower.group  # where it is counted
+        self.ticket: Ticket | None = None  # None while its database is paused
+        ticks.Wait.__init__(self, borrower.site, id(borrower), now, group.route.tenant)
+        borrower.wait = self
+        lender.waits[self] = None
+        group.waiting += 1
 
     def done(self) -> bool:
         return False
@@ -54,11 +59,12 @@ class Wait(ticks.Wait):
 class Lender:
     def __init__(self, relay: Relay, engine: Engine) -> None:
         self.engine = engine
-        self.waits: dict[Wait, None] = {}  # oldest first
+        self.waits = cast("dict[Wait, None]", engine.ledger.waiting)  # oldest first; nobody else borrows
         self._relay = relay
         self._loop = get_running_loop()
         self._woken: deque[Wait] = deque()
         self._will_dispatch = False
+        self._serving = False  # keeps a line of borrowers that give back at once from recursing
         self._sites: dict[str, Site] = {}
         self._other_sites = Site("(other clients)")
 
@@ -71,12 +77,16 @@ class Lender:
     def take(self, borrower: Borrower, now: float) -> Server | None:
         """If this returns None, the borrower will be called back."""
         engine, group = self.engine, borrower.group
-        if not group.paused:
-            with engine.lock:
+        if not (group.paused or group.waiting):
+            lock = engine.lock
+            lock.acquire()
+            try:
                 slot = engine.scheduler.take(group.route, None, borrower, now)
+            finally:
+                lock.release()
             if slot is not None:
                 return self._lend(slot, borrower, 0.0, now)
-        self._enqueue(self._line_up(borrower, now), now, first=False)
+        self._enqueue(Wait(self, borrower, now), now, False)
         return None
 
     def retry(self, borrower: Borrower, since: float, error: WireError) -> None:
@@ -85,7 +95,7 @@ class Lender:
         if now - since >= self.engine.config.settings.acquire_timeout:
             borrower.refused(error)
         else:
-            self._enqueue(self._line_up(borrower, now), now, first=True)
+            self._enqueue(Wait(self, borrower, now), now, True)
 
     def give_back(self, server: Server, now: float) -> None:
         engine, slot = self.engine, server.slot
@@ -115,13 +125,22 @@ class Lender:
                 if held > tally.longest:
                     tally.longest = held
             pooled.site = None
-            if engine.scheduler.release(slot, slot.holder, now, reason):
+            scheduler = engine.scheduler
+            if scheduler.release(slot, slot.holder, now, reason):
                 return
-            nested, self._will_dispatch = self._will_dispatch, True
-            engine.wake_waiters()
-        engine.start_jobs()
-        if not nested:
-            self._dispatch()
+            woken = scheduler.woken
+            # As a rule the socket has gone straight to the next in line, who is then served without delay.
+            heir = woken.popleft() if len(woken) == 1 and not self._serving else None
+            if woken:
+                engine.wake_waiters()
+        if scheduler.jobs or scheduler.supply.wake_at < engine.alarm_at:
+            engine.start_jobs()
+        if heir is not None:
+            self._serving = True
+            try:
+                self._deliver(heir.waker, heir, now)
+            finally:
+                self._serving = False
 
     def withdraw(self, wait: Wait, refusal: str | None = None) -> None:
         self._leave_queue(wait)
@@ -135,7 +154,7 @@ class Lender:
             group = wait.borrower.group
             if wait.ticket is None or group.paused or wait.ticket.route is not group.route:
                 self._leave_queue(wait)
-                self._enqueue(wait, now, first=False)
+                self._enqueue(wait, now, False)
 
     def expire(self, patience: float, now: float) -> None:
         while self.waits and now - (wait := next(iter(self.waits))).started >= patience:
@@ -169,13 +188,7 @@ class Lender:
             self._will_dispatch = True
             self._loop.call_soon(self._dispatch)
 
-    def _line_up(self, borrower: Borrower, now: float) -> Wait:
-        wait = borrower.wait = Wait(borrower.site, id(borrower), now, borrower.group.route.tenant)
-        wait.borrower, wait.lender = borrower, self
-        self.waits[wait] = self.engine.ledger.waiting[wait] = None
-        return wait
-
-    def _enqueue(self, wait: Wait, now: float, *, first: bool) -> None:
+    def _enqueue(self, wait: Wait, now: float, first: bool) -> None:
         engine, group = self.engine, wait.borrower.group
         if group.paused or engine.closed:
             wait.ticket, wait.cause = None, "drain"
@@ -187,13 +200,18 @@ class Lender:
         with engine.lock:
             scheduler.enqueue(ticket, now, first=first)
             if ticket.outcome is not _GRANTED:
-                wait.cause = explain.obstacle(scheduler, ticket, now)
-                engine.ledger.note_depth(scheduler.queue.size)
+                if group.waiting == 1 or now >= group.explained_until:  # else it is that of those ahead
+                    group.obstacle = explain.obstacle(scheduler, ticket, now)
+                    group.explained_until = now + ticks.NOTICEABLE * (group.obstacle != "connect")
+                wait.cause = group.obstacle
+                if scheduler.queue.size > engine.ledger.tick.peak_waiting:
+                    engine.ledger.note_depth(scheduler.queue.size)
                 if engine.seat is not None:
                     engine.seat.notice(scheduler, ticket)
             if scheduler.woken:
                 engine.wake_waiters()
-        engine.start_jobs()
+        if scheduler.jobs or scheduler.supply.wake_at < engine.alarm_at:
+            engine.start_jobs()
 
     def _dispatch(self) -> None:
         woken = self._woken
@@ -212,10 +230,10 @@ class Lender:
         slot, borrower = ticket.slot, wait.borrower
         if slot is not None and not slot.payload.link.server.broken:
             self._end(wait, now)
-            borrower.granted(self._lend(slot, borrower, wait.seconds, now))
+            borrower.granted(self._lend(slot, borrower, wait.seconds, now), now)
         elif slot is not None or ticket.outcome is Outcome.MOVED:
             self._leave_queue(wait)
-            self._enqueue(wait, now, first=True)
+            self._enqueue(wait, now, True)
         else:
             shed = ticket.outcome is Outcome.SHED
             self.engine.counters.shed += shed
@@ -236,10 +254,26 @@ class Lender:
         return server
 
     def _end(self, wait: Wait, now: float) -> None:
-        del self.waits[wait], self.engine.ledger.waiting[wait]
+        del self.waits[wait]
         wait.borrower.wait = wait.ticket = None
-        wait.borrower.group.totals.wait_time += now - wait.started
-        checkout.end_wait(self.engine, wait, now)
+        group, ledger = wait.group, self.engine.ledger
+        group.waiting -= 1
+        wait.seconds = now - wait.started
+        group.totals.wait_time += wait.seconds
+        # In a busy tick most waits are like the one before, and only their length is recorded.
+        if (
+            group.alike_in is ledger.tick
+            and (like := group.alike).site is wait.site
+            and like.cause is wait.cause
+            and wait.refusal is None
+            and (wait.seconds < ticks.NOTICEABLE or ledger.tick.strained)
+            and like.alike is not None
+        ):
+            like.alike.append(wait.seconds)
+        else:
+            checkout.end_wait(self.engine, wait, now)
+            if wait.refusal is None:
+                wait.alike, group.alike, group.alike_in = [], wait, ledger.tick
 
     def _leave_queue(self, wait: Wait) -> None:
         ticket, wait.ticket = wait.ticket, None

@@ -89,7 +89,7 @@ class Relay:
             handover.greet(client, greeting)
             client.resume()
         elif (server := self.lender.take(client, monotonic())) is not None:
-            client.granted(server)  # only a server can check its parameters, and spell them as it would
+            client.granted(server, monotonic())  # only a server can check its parameters and spell them
         return client
 
     def forget(self, client: Client) -> None:

@@ -52,11 +52,11 @@ UNKNOWN_STATEMENT = b"?"
 
 class Server(asyncio.Protocol):
     __slots__ = (
-        "group", "transport", "pid", "reported", "link", "slot", "client", "connected_at", "requested_at", 
-        "began_at", "midway", "settings", "dirty", "foreign", "stamp", "audit", "scope", "prepared", "unnamed",
-        "status", "expected", "unsynced", "copying", "copied", "cancels", "congested", "broken", "lost",
-        "indelible",
-        "remaining", "errand", "_partial", "_needed", "_read", "_rows", "_error", "_tells", "_cancel",
+        "group", "transport", "pid", "reported", "link", "slot", "client", "connected_at", "requested_at",
+        "began_at", "settings", "dirty", "foreign", "indelible", "stamp", "audit", "scope", "prepared",
+        "unnamed", "status", "expected", "unsynced", "midway", "copying", "copied", "cancels", "congested",
+        "broken", "lost", "remaining", "errand",
+        "_partial", "_needed", "_read", "_rows", "_error", "_tells", "_cancel",
     )  # fmt: skip
 
     link: WireLink
