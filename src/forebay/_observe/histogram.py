@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import sub
 
 #: Upper bounds in seconds, inclusive, from 0.1 ms to 750 s. They hold the usual bounds of metrics systems.
 BOUNDS = tuple(
     float(f"{step}e{power}") for power in range(-4, 3) for step in (1, 1.25, 1.5, 2, 2.5, 3, 4, 5, 6, 7.5)
 )
 BUCKETS = len(BOUNDS) + 1
+_EMPTY = (0,) * BUCKETS
 
 
 @dataclass(frozen=True, slots=True)
 class Histogram:
-    counts: tuple[int, ...] = (0,) * BUCKETS  # not cumulative; the last has no upper bound
+    counts: tuple[int, ...] = _EMPTY  # not cumulative; the last has no upper bound
     sum: float = 0.0
     max: float = 0.0
 
@@ -25,10 +27,11 @@ class Histogram:
 
     @classmethod
     def of(cls, durations: Iterable[float], zeros: int = 0) -> Histogram:
-        counts, values = [zeros] + [0] * len(BOUNDS), list(durations)
-        for value in values:
-            counts[bisect_left(BOUNDS, value)] += 1
-        return cls(tuple(counts), sum(values), max(values, default=0.0))
+        values = sorted(durations)
+        if not values:
+            return cls((zeros, *_EMPTY[1:]))
+        below = [-zeros, *(bisect_right(values, bound) for bound in BOUNDS), len(values)]
+        return cls(tuple(map(sub, below[1:], below)), sum(values), values[-1])
 
     @classmethod
     def merge(cls, parts: Iterable[Histogram]) -> Histogram:

@@ -9,10 +9,12 @@ from __future__ import annotations
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import fields, replace
 from math import inf
 from operator import attrgetter
-from typing import NamedTuple, Protocol
+from time import monotonic
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakSet
 
 from forebay._core import Route
@@ -20,7 +22,7 @@ from forebay._observe.distinct import Distinct
 from forebay._observe.report import Counts, Outage, Period, ServerUse, combine
 from forebay._observe.sites import Site
 from forebay._observe.stats import Counters, SiteStats
-from forebay._observe.ticks import NOT_QUEUEING, TICK, Tally, Tick, Wait, summarize, tenant_of
+from forebay._observe.ticks import NOT_QUEUEING, TICK, Served, Tally, Tick, Wait, summarize, tenant_of, waited
 
 WINDOW, LONGEST_WINDOW = 30.0, 60.0
 
@@ -28,6 +30,8 @@ _BACKLOG = 30  # ticks. Beyond it the janitor is stuck, and a checkout folds the
 _TENANTS_EXACT, _TENANTS_OF_A_SITE, _SITES_FOLLOWED = 4096, 256, 128
 _LONGEST_ACTIVITY = 3600.0  # how long a tenant counts as active where there is no idle_timeout
 _FORGET_EVERY = 10.0
+_LONGEST_FLUSH = 0.1
+_REPLACED_WITHIN = 2.0
 _read_counters = attrgetter(*(field.name for field in fields(Counts)))
 
 #: Each is called with a pool's name, "wait", "hold" or "connect", and durations, from the pool's janitor.
@@ -67,10 +71,12 @@ class Reading(NamedTuple):
 class Ledger:
     def __init__(self, name: str, counters: Counters, now: float) -> None:
         self.name = name
+        self.lock: Any = threading.RLock()  # the engine's
         self.active_for = _LONGEST_ACTIVITY
         self.waiting: dict[Wait, None] = {}
         self.gates: WeakSet[Queue] = WeakSet()
         self.look_at = 0.0  # when holders are next worth looking at
+        self.grew_at = self.replaced_at = -inf  # when a connection was last added, and last replaced
         self.survey_at: dict[Hashable, float] = {}  # when each server was last asked about its use
         self.servers: dict[Hashable, tuple[float, ServerUse]] = {}
         self.failing: dict[Hashable, Failing] = {}  # by endpoint
@@ -95,11 +101,17 @@ class Ledger:
         site.tallies[route] = tally
         return tally
 
+    def served(self, site: Site, route: str | None) -> Served:
+        served = site.routes[route] = Served(site, route)
+        self.tick.served.append(served)
+        return served
+
     def cut(self, now: float) -> None:
         """Under the engine's lock: begin the next tick."""
         tick = self.tick
-        for tally in tick.tallies:
-            tally.site.tallies.clear()
+        for record in (*tick.tallies, *tick.served, *tick.waits):
+            if (site := record.site) is not None:
+                site.begin_tick()
         tick.strained = tick.strained or self._is_strained(now)
         waiting = len(self.waiting) + self.waiting_at_gate()
         tick.next = self.tick = Tick(tick.serial + 1, now, _read_counters(self._counters), waiting, waiting)
@@ -113,12 +125,16 @@ class Ledger:
         if wait.cause not in NOT_QUEUEING and wait.delayed:
             tick.strained = True
 
+    def is_growing(self, now: float) -> bool:
+        """Whether a connect now adds to the pool, as opposed to replacing something."""
+        return now - self.replaced_at > _REPLACED_WITHIN
+
     def note_depth(self, waiting: int) -> None:
         if waiting > self.tick.peak_waiting:
             self.tick.peak_waiting = waiting
 
     def fold(self, now: float) -> None:
-        if self._folding.locked():
+        if self._folding.locked():  # by another thread, or by the one that a finalizer has interrupted
             return
         with self._folding:
             folded = self._folded
@@ -141,14 +157,28 @@ class Ledger:
             if taps:
                 self._untapped.extend(ticks)
 
-    def feed_taps(self) -> None:
+    def flush(self, *, whole: bool = True) -> None:
+        """Fold, and feed the taps. `whole` ends the current tick early. Safe from any thread."""
+        lock, due = self.lock, whole or monotonic() >= self.cut_at
+        if due and not lock._is_owned() and lock.acquire(timeout=_LONGEST_FLUSH):
+            try:
+                self.cut(monotonic())
+            finally:
+                lock.release()
+        self.fold(monotonic())
+        self._feed_taps()
+
+    def _feed_taps(self) -> None:
         """A brief hold is given as the mean of its kind."""
-        ticks = [self._untapped.popleft() for _ in range(len(self._untapped))]
+        ticks = []
+        with suppress(IndexError):  # another thread may be feeding too
+            while True:
+                ticks.append(self._untapped.popleft())
         tallies = [tally for tick in ticks for tally in tick.tallies]
         holds = [hold for tick in ticks for hold in tick.holds]
         if brief := sum(tally.brief for tally in tallies):
             holds += [max(0.0, sum(tally.held for tally in tallies) - sum(holds)) / brief] * brief
-        waits = [wait.seconds for tick in ticks for wait in tick.waits if wait.site]
+        waits = waited(wait for tick in ticks for wait in tick.waits)
         waits += [0.0] * sum(tally.brief + tally.longer - tally.had_waited for tally in tallies)
         connects = [seconds for tick in ticks for seconds in tick.connects]
         for kind, durations in (("wait", waits), ("hold", holds), ("connect", connects)):
@@ -258,20 +288,20 @@ def _visits(ticks: list[Tick]) -> Iterator[tuple[str, Route, float]]:
 
 def _site_totals(before: dict[str, SiteStats], ticks: list[Tick]) -> dict[str, SiteStats]:
     tallies: defaultdict[str, list[Tally]] = defaultdict(list)
-    waited: defaultdict[str, float] = defaultdict(float)
+    waits: defaultdict[str, float] = defaultdict(float)
     for tick in ticks:
         for tally in tick.tallies:
             tallies[tally.site.name].append(tally)
         for wait in tick.waits:
             if wait.site is not None and wait.refusal is None:
-                waited[wait.site.name] += wait.seconds
+                waits[wait.site.name] += wait.seconds + sum(wait.alike or ())
     totals = dict(before)
-    for name in {*tallies, *waited}:
+    for name in {*tallies, *waits}:
         old, new = totals.get(name) or SiteStats(name, 0, 0.0, 0.0, 0.0, 0.0), tallies[name]
         totals[name] = SiteStats(
             name,
             old.leases + sum(tally.brief + tally.longer for tally in new),
-            old.waited + waited[name],
+            old.waited + waits[name],
             old.held + sum(tally.held for tally in new),
             old.in_database + sum(tally.in_database for tally in new),
             max([old.longest_hold, *(max(t.longest, t.held / (t.brief + t.longer or 1)) for t in new)]),

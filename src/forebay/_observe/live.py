@@ -117,5 +117,11 @@ def totals() -> dict[str, Period]:
     return found
 
 
+def feed_taps() -> None:
+    """Pass on now what the janitors would within a second, also for pools that have just closed."""
+    for _, ledger in _here().pools.running:
+        ledger.flush()
+
+
 def _is_hardly_used(ledger: Ledger, now: float) -> bool:
     return ledger.total(now).hold.count <= _HARDLY_USED

@@ -24,9 +24,15 @@ class Site:
     passes_on: bool = False  # a wrapper: the site is further up the stack
     line: int = 0
     tallies: dict[object, Any] = field(default_factory=dict)  # of the current tick, by route
-    waits: int = 0
+    waits: dict[object, Any] = field(default_factory=dict)  # the tick's first, by tenant or route
+    routes: dict[str | None, Any] = field(default_factory=dict)  # the tick's requests
     nests: bool = False  # it has been seen waiting while its caller held another connection
     _is_block: bool | None = None
+
+    def begin_tick(self) -> None:
+        self.tallies.clear()
+        self.waits.clear()
+        self.routes.clear()
 
     def is_block(self) -> bool:
         """Whether the line is a `with` statement, which releases whatever happens."""

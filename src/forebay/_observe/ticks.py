@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from forebay._core import Route
 from forebay._observe.histogram import BOUNDS, Histogram
@@ -46,24 +46,26 @@ class Wait:
     seconds: float = 0.0
     refusal: str | None = None  # "timeout", "shed" or "unavailable"
     outer: Site | None = None  # of a lease that its owner holds meanwhile
+    alike: list[float] | None = None  # the seconds of later waits that differ in nothing else
 
     @property
     def delayed(self) -> bool:
         return self.refusal is not None or self.seconds >= NOTICEABLE
 
 
-class Served(NamedTuple):
-    """A request or task that has ended."""
+@dataclass(eq=False, slots=True)
+class Served:
+    """The requests or tasks of one route that ended in one tick, and held longest at one site."""
 
-    site: Site  # of its longest hold
+    site: Site
     route: str | None
-    is_request: bool
-    leases: int
-    held: float
-    in_database: float
-    waited: float
-    longest: float
-    tenants: int
+    requests: int = 0  # not the tasks
+    leases: int = 0
+    held: float = 0.0
+    in_database: float = 0.0
+    waited: float = 0.0
+    longest: float = 0.0
+    tenants: int = 0  # the most that one visited
 
 
 @dataclass(eq=False, slots=True)
@@ -125,7 +127,7 @@ def summarize(ticks: Sequence[Tick], now: float, counts: tuple[int, ...]) -> Per
     return Period(
         seconds=sum(max(0.0, end - tick.start) for tick, (end, _) in zip(ticks, ends, strict=True)),
         counts=Counts(*map(sum, zip(*changes, strict=True))),
-        wait=Histogram.of([wait.seconds for wait in waits if wait.site], zeros=unwaited),
+        wait=Histogram.of(waited(waits), zeros=unwaited),
         hold=replace(hold, sum=held, max=max(hold.max, held / (hold.count or 1))),
         connect=Histogram.of([seconds for tick in ticks for seconds in tick.connects]),
         in_database=in_database,
@@ -138,48 +140,52 @@ def summarize(ticks: Sequence[Tick], now: float, counts: tuple[int, ...]) -> Per
     )
 
 
-def _add_waits(waits: list[Wait], sites: _Accounts, tenants: _Accounts) -> tuple[Waits, ...]:
-    causes: defaultdict[str, list[Wait]] = defaultdict(list)
+def waited(waits: Iterable[Wait]) -> list[float]:
+    """The durations of those for a connection."""
+    durations: list[float] = []
     for wait in waits:
-        causes[wait.cause].append(wait)
-        delayed = wait.cause not in NOT_QUEUEING and wait.delayed
-        if wait.tenant:
-            account = tenants[wait.tenant]
-            account["waited"] += wait.seconds
-            account["delayed"] += delayed
         if wait.site is not None:
-            account = sites[wait.site.name]
-            account["waited"] += wait.seconds
-            account["delayed"] += delayed
-            if wait.outer is not None:
-                sites[wait.outer.name]["nested"] += wait.seconds
-                sites[wait.outer.name]["inner_site"] = wait.site.name
-    found = []
-    for cause, same in causes.items():
-        refusals = Counter(wait.refusal for wait in same if wait.refusal)
-        seconds, delayed_count = sum(wait.seconds for wait in same), sum(wait.delayed for wait in same)
-        found.append(Waits(cause, len(same), seconds, delayed_count, refusals["timeout"], refusals["shed"]))
-    return tuple(found)
+            durations.append(wait.seconds)
+            durations += wait.alike or ()
+    return durations
+
+
+def _add_waits(waits: list[Wait], sites: _Accounts, tenants: _Accounts) -> tuple[Waits, ...]:
+    causes = _Accounts()
+    for wait in waits:
+        alike = wait.alike or ()
+        seconds = wait.seconds + sum(alike)
+        delayed = wait.delayed + sum(map(NOTICEABLE.__le__, alike))
+        cause = causes[wait.cause]
+        cause["count"] += 1 + len(alike)
+        cause["seconds"] += seconds
+        cause["delayed"] += delayed
+        cause["timeouts"] += wait.refusal == "timeout"
+        cause["shed"] += wait.refusal == "shed"
+        for account in (wait.tenant and tenants[wait.tenant], wait.site and sites[wait.site.name]):
+            if isinstance(account, dict):
+                account["waited"] += seconds
+                account["delayed"] += delayed * (wait.cause not in NOT_QUEUEING)
+        if wait.site is not None and wait.outer is not None:
+            sites[wait.outer.name]["nested"] += seconds
+            sites[wait.outer.name]["inner_site"] = wait.site.name
+    return tuple(Waits(name, **account) for name, account in causes.items())
 
 
 def _add_served(ended: list[Served], sites: _Accounts) -> _Accounts:
     routes = _Accounts()
     pairs: defaultdict[tuple[str, str], float] = defaultdict(float)
-    for site, route, is_request, leases, held, in_database, waited, longest, tenants in ended:
-        account = sites[site.name]
-        account["requests"] += is_request
-        if tenants > account["tenants_a_request"]:
-            account["tenants_a_request"] = tenants
-        if route is not None:
-            pairs[site.name, route] += held
-            account = routes[route]
-            account["requests"] += is_request
-            account["leases"] += leases
-            account["held"] += held
-            account["in_database"] += in_database
-            account["waited"] += waited
-            account["longest_hold"] = max(account["longest_hold"], longest)
-            account["tenants_a_request"] = max(account["tenants_a_request"], tenants)
+    for served in ended:
+        account = sites[served.site.name]
+        account["requests"] += served.requests
+        account["tenants_a_request"] = max(account["tenants_a_request"], served.tenants)
+        if served.route is not None:
+            pairs[served.site.name, served.route] += served.held
+            account = routes[served.route]
+            for name in ("requests", "leases", "held", "in_database", "waited"):
+                account[name] += getattr(served, name)
+            account["longest_hold"] = max(account["longest_hold"], served.longest)
+            account["tenants_a_request"] = max(account["tenants_a_request"], served.tenants)
     for name, route in sorted(pairs, key=pairs.__getitem__):  # the heaviest comes last, and stays
         sites[name]["route"], routes[route]["site"] = route, name
     return routes

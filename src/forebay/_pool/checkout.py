@@ -6,117 +6,86 @@ from time import monotonic
 from typing import TYPE_CHECKING, cast
 
 from forebay._core import Outcome, Reason, Scheduler, Slot, State, Ticket
-from forebay._core.supply import lacking
 from forebay._drivers.link import BindingRefused, Fault, MissingBinding
 from forebay._errors import AcquireTimeout, ConfigError, ConnectTimeout, Overloaded, PoolClosed, Unavailable
-from forebay._observe.sites import Site
 from forebay._observe.stats import duration
 from forebay._observe.ticks import NOT_QUEUEING, NOTICEABLE, Wait
-from forebay._pool import explain, survey, watch
+from forebay._pool import explain, survey, waits
 from forebay._pool.pooled import Pooled
+from forebay._pool.waits import end_wait as end_wait
 from forebay._settings import refuse_unknown
 from forebay._tenancy.context import name_of, unknown
 from forebay._tenancy.targets import TenantRoute
-from forebay._tenancy.urls import Address
 
 if TYPE_CHECKING:
-    from forebay._pool.engine import Engine
     from forebay._pool.lease import BaseLease
 
 _LONGEST_PING = 1.0
 _USUAL_WAKING = 0.05
 # A slot granted at the last moment gets this long for its round trip, or overload would close sound sockets.
 _SHORTEST_ROUND_TRIP = 0.2
-_NESTING_SAMPLE = 16  # of a site's long waits, one in so many looks for a lease that its caller holds
+_GRANTED = Outcome.GRANTED
 
 
 async def acquire(lease: BaseLease, holder: int) -> None:
-    engine = lease.engine
+    engine, site = lease.engine, lease.site
+    ledger, started = engine.ledger, monotonic()
+    deadline = started + (engine.config.settings.acquire_timeout if lease.timeout is None else lease.timeout)
     if lease.route is None and type(lease.tenant) is not str:
         lease.tenant = name_of(lease.tenant)
-    wait = Wait(lease.site, holder, monotonic())
+    if not engine._started:  # a task's lease has already followed its event loop
+        engine.start()
+    wait, key, again = Wait(site, holder, started), lease.route or lease.tenant, False
     try:
-        pooled, now = await _obtain(lease, wait)
-    except (AcquireTimeout, Overloaded, Unavailable) as error:
-        wait.refusal = "timeout" if isinstance(error, AcquireTimeout) else "unavailable"
-        if isinstance(error, Overloaded):
-            wait.refusal = "shed"
-        end_wait(engine, wait, monotonic())
-        raise
-    except BaseException:
-        if wait.cause not in NOT_QUEUEING:  # the caller's own timeout may be shorter than ours
-            end_wait(engine, wait, monotonic())
+        while True:
+            slot = lease.slot
+            if slot is None:
+                ticket = engine.apply(_enqueue, lease, wait, lease.route, deadline - started, again)
+                if ticket is not None and ticket.outcome is None:
+                    left = deadline - monotonic()
+                    await engine.runtime.wait(ticket.waker, left if left > 0 else 0.0)
+                if ticket is not None and ticket.outcome is _GRANTED and ticket.slot is not None:
+                    slot = lease.slot = ticket.slot
+                else:
+                    slot = await _follow_up(lease, wait, ticket, deadline, again)
+            pooled: Pooled = slot.payload
+            now = monotonic()
+            # A short delay in waking up is no cause for a check, which under load would only add to it.
+            needs_ping = pooled.needs_ping(slot.since if now - slot.since < _USUAL_WAKING else now)
+            ready = pooled.ready_for is slot.flow and not needs_ping
+            first = site.waits.get(key)
+            if first is not None and (first.cause is not wait.cause or ledger.grew_at > started):
+                first = None
+            if ready and first is not None:
+                break
+            surveys = first is None and waits.review(engine, slot, wait, needs_ping, deadline - now, now)
+            if ready and not surveys:
+                break
+            failure = await _prepare(lease, slot, pooled, deadline, needs_ping, surveys)
+            now = monotonic()
+            if failure is None:
+                break
+            lease.slot, again = None, True
+            engine.apply(withdraw, lease.token)
+            if now >= deadline:
+                engine.counters.timeouts += 1
+                waited, wait.cause = now - started, "connect"
+                message = f"waited {duration(waited)} for a connection: each one offered failed its check"
+                raise ConnectTimeout(message, waited=waited) from failure
+    except BaseException as error:
+        waits.fail_wait(engine, wait, error)
         raise
     finally:
-        engine.ledger.waiting.pop(wait, None)
-    end_wait(engine, wait, now)
-    lease.lend(pooled, holder, wait.seconds, now)
-
-
-def end_wait(engine: Engine, wait: Wait, now: float) -> None:
-    wait.seconds, ledger = now - wait.started, engine.ledger
-    if now >= ledger.cut_at and not engine.lock._is_owned():
-        with engine.lock:
-            ledger.cut(now)
-    if (site := wait.site) and wait.cause not in NOT_QUEUEING and wait.delayed:
-        if site.nests or wait.refusal == "timeout" or not site.waits % _NESTING_SAMPLE:
-            wait.outer = _held_by(engine, wait)
-            site.nests = site.nests or wait.outer is not None
-        site.waits += 1
-    ledger.end_wait(wait)
-    if now >= ledger.look_at and (wait.refusal or ledger.tick.strained):
-        watch.look_soon(engine, now)
-
-
-def _held_by(engine: Engine, wait: Wait) -> Site | None:
-    """The site of a lease that the waiter holds, out of the same part of the budget."""
-    central = wait.cause == "central_connections"
-    for slot in list(engine.scheduler.slots):
-        pooled: Pooled | None = slot.payload
-        if pooled and pooled.holder == wait.owner and pooled.site and slot.endpoint.server.central == central:
-            return pooled.site
-    return None
-
-
-async def _obtain(lease: BaseLease, wait: Wait) -> tuple[Pooled, float]:
-    engine, started = lease.engine, wait.started
-    deadline = started + (engine.config.settings.acquire_timeout if lease.timeout is None else lease.timeout)
-    engine.start()
-    again = False
-    while True:
-        slot = lease.slot or await _wait_for_slot(lease, wait, deadline, again)
-        pooled: Pooled = slot.payload
-        now = monotonic()
-        # A short delay in waking up is no cause for a check, which under load would only add to it.
-        needs_ping = pooled.needs_ping(slot.since if now - slot.since < _USUAL_WAKING else now)
-        queued = now - started >= NOTICEABLE and wait.cause not in NOT_QUEUEING
-        if queued and not lacking(slot.endpoint) and wait.cause != "lanes":
-            queued = (
-                wait.cause == "max_per_tenant" and slot.endpoint.open >= engine.scheduler.queue.tenant_cap
-            )
-            wait.cause = wait.cause if queued else "connect"  # the pool was still growing
-        surveys = (
-            (queued or needs_ping)
-            and deadline - now >= 2 * _LONGEST_PING
-            and survey.claim(engine, _address(slot), survey.OFTEN if queued else survey.SELDOM, now)
-        )
-        if pooled.ready_for is slot.flow and not (needs_ping or surveys):
-            return pooled, now
-        failure = await _prepare(lease, slot, pooled, deadline, needs_ping, surveys)
-        now = monotonic()
-        if failure is None:
-            return pooled, now
-        lease.slot, again = None, True
-        engine.apply(withdraw, lease.token)
-        if now >= deadline:
-            engine.counters.timeouts += 1
-            waited, wait.cause = now - started, "connect"
-            message = f"waited {duration(waited)} for a connection: each one offered failed its check"
-            raise ConnectTimeout(message, waited=waited) from failure
-
-
-def _address(slot: Slot) -> Address:
-    return cast(TenantRoute, slot.endpoint.route).endpoint
+        ledger.waiting.pop(wait, None)
+    waited = now - started
+    # In a busy tick most waits are like its first, and only their length is recorded.
+    if first is not None and first is site.waits.get(key) and (waited < NOTICEABLE or ledger.tick.strained):
+        first.alike.append(waited)
+    else:
+        end_wait(engine, wait, now)
+        if lease.lane is None and not site.nests:
+            wait.alike, site.waits[key] = [], wait
+    lease.lend(pooled, holder, waited, now)
 
 
 def withdraw(scheduler: Scheduler, token: object, now: float) -> None:
@@ -127,47 +96,53 @@ def withdraw(scheduler: Scheduler, token: object, now: float) -> None:
         scheduler.release(slot, token, now, Reason.BROKEN if slot.payload.link.fault else None)
 
 
-async def _wait_for_slot(lease: BaseLease, wait: Wait, deadline: float, again: bool) -> Slot:
-    engine, runtime = lease.engine, lease.engine.runtime
-    route, holder, started = lease.route, wait.owner, wait.started
+async def _follow_up(
+    lease: BaseLease, wait: Wait, ticket: Ticket | None, deadline: float, again: bool
+) -> Slot:
+    """Go on from a first try that brought no slot, until there is one or an error."""
+    engine, started = lease.engine, wait.started
     while True:
-        ticket = engine.apply(_enqueue, lease, wait, route, deadline - started, again)
         route = lease.route
-        if ticket is None:
-            if _is_drained(lease):
-                wait.cause = "drain"
-                await _wait_for_drain(lease, started, deadline)
-            else:
-                wait.cause = "lookup"
-                route = await engine.lookups.ask(lease.tenant, started, deadline)
-            continue
-        if ticket.outcome is None:
-            await runtime.wait(ticket.waker, max(0.0, deadline - monotonic()))
-            if ticket.outcome is None and (
-                timeout := engine.apply(_expire, lease, holder, ticket, started, deadline)
-            ):
-                if isinstance(timeout, ConnectTimeout):
-                    wait.cause = "outage" if timeout.__cause__ else "connect"
-                raise timeout
-        outcome = ticket.outcome
-        if outcome is Outcome.GRANTED:
-            assert ticket.slot is not None
-            lease.slot = ticket.slot
-            return ticket.slot
-        if outcome is Outcome.SHED:
-            engine.counters.shed += 1
-            raise Overloaded(
-                f"the queue for a connection is full (max_waiting={engine.config.settings.max_waiting}), "
-                "and this request's backlog is the longest"
-            )
-        if outcome is Outcome.UNREACHABLE:
-            if isinstance(ticket.cause, ConfigError):
-                raise ConfigError(*ticket.cause.args)
-            wait.cause = "outage"
-            raise explain.unavailable(ticket.failure, ticket.cause)
-        if outcome is Outcome.UNKNOWN:
-            raise _note_unknown(lease) from ticket.cause
-        again = True
+        if ticket is not None:
+            if (slot := _outcome_of(lease, wait, ticket, deadline)) is not None:
+                lease.slot = slot
+                return slot
+            again = True
+        elif _is_drained(lease):
+            wait.cause = "drain"
+            await _wait_for_drain(lease, started, deadline)
+        else:
+            wait.cause = "lookup"
+            route = await engine.lookups.ask(lease.tenant, started, deadline)
+        ticket = engine.apply(_enqueue, lease, wait, route, deadline - started, again)
+        if ticket is not None and ticket.outcome is None:
+            await engine.runtime.wait(ticket.waker, max(0.0, deadline - monotonic()))
+
+
+def _outcome_of(lease: BaseLease, wait: Wait, ticket: Ticket, deadline: float) -> Slot | None:
+    """After a ticket's wait. None if the request should ask again."""
+    engine = lease.engine
+    if ticket.outcome is None and (
+        timeout := engine.apply(_expire, lease, wait.owner, ticket, wait.started, deadline)
+    ):
+        if isinstance(timeout, ConnectTimeout):
+            wait.cause = "outage" if timeout.__cause__ else "connect"
+        raise timeout
+    outcome = ticket.outcome
+    if outcome is Outcome.SHED:
+        engine.counters.shed += 1
+        raise Overloaded(
+            f"the queue for a connection is full (max_waiting={engine.config.settings.max_waiting}), "
+            "and this request's backlog is the longest"
+        )
+    if outcome is Outcome.UNREACHABLE:
+        if isinstance(ticket.cause, ConfigError):
+            raise ConfigError(*ticket.cause.args)
+        wait.cause = "outage"
+        raise explain.unavailable(ticket.failure, ticket.cause)
+    if outcome is Outcome.UNKNOWN:
+        raise _note_unknown(lease) from ticket.cause
+    return ticket.slot if outcome is _GRANTED else None
 
 
 def _enqueue(
@@ -197,10 +172,14 @@ def _enqueue(
     scheduler.enqueue(ticket, now, first=again)
     if ticket.outcome is None:
         ticket.waker = engine.runtime.waker()
-        engine.ledger.waiting[wait] = None
-        engine.ledger.note_depth(scheduler.queue.size)
-    if ticket.outcome is not Outcome.GRANTED:
-        wait.cause = explain.obstacle(scheduler, ticket, now)
+        ledger = engine.ledger
+        ledger.waiting[wait] = None
+        if scheduler.queue.size > ledger.tick.peak_waiting:
+            ledger.tick.peak_waiting = scheduler.queue.size
+    if ticket.outcome is not _GRANTED:
+        first = lease.site.waits.get(lease.route or lease.tenant) if lease.lane is None else None
+        is_known = first is not None and first.cause not in NOT_QUEUEING and ticket.outcome is None
+        wait.cause = first.cause if is_known and first else explain.obstacle(scheduler, ticket, now)
         wait.tenant = None if lease.route else lease.tenant
     return ticket
 
@@ -221,7 +200,7 @@ def _expire(
     if now >= deadline and ticket.flow is not None:
         lease.engine.counters.timeouts += 1
         shortage = lease.engine.seat.shortage(scheduler) if lease.engine.seat else None
-        error = explain.timeout(scheduler, ticket, holder, now - started, shortage, now)
+        error = explain.timeout(scheduler, ticket, holder, now - started, now, shortage)
     scheduler.finish(ticket.holder, now)
     return error
 
@@ -265,7 +244,7 @@ async def _prepare(
             await link.ping(now + max(_SHORTEST_ROUND_TRIP, min(_LONGEST_PING, (deadline - now) / 2)))
             pooled.note_answer()
         if surveys:
-            await survey.ask(engine, link, route.endpoint, monotonic() + _LONGEST_PING)
+            await survey.ask(engine, link, route.endpoint, monotonic() + survey.LONGEST)
         deadline = max(deadline, monotonic() + _SHORTEST_ROUND_TRIP)
         if not pooled.is_bound_to(route, timeouts):
             await pooled.bind(route, timeouts, deadline)

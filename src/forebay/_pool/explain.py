@@ -52,7 +52,7 @@ def unavailable(failure: Failure | None, cause: BaseException | None) -> Unavail
 
 
 def timeout(
-    scheduler: Scheduler, ticket: Ticket, holder: int, waited: float, shortage: str | None, now: float
+    scheduler: Scheduler, ticket: Ticket, holder: int, waited: float, now: float, shortage: str | None = None
 ) -> AcquireTimeout:
     """The error for a ticket that is still waiting. `shortage` is what the fleet has to say, if anything."""
     flow = ticket.flow

@@ -13,7 +13,7 @@ from forebay._core import Failure, Reason, Scheduler, Slot, State
 from forebay._drivers import adapter
 from forebay._drivers.link import Fault, Link
 from forebay._errors import ConfigError, ConnectionReleased, Unavailable
-from forebay._observe.ledger import Failing
+from forebay._observe.ledger import Failing, taps
 from forebay._observe.report import TOP, Outage, Usage
 from forebay._observe.ticks import tenant_of
 from forebay._pool import errands, explain, files, survey
@@ -57,7 +57,11 @@ async def run(engine: Engine, slot: Slot) -> None:
     try:
         await {State.OPENING: _open, State.VETTING: _vet, State.CLOSING: _close}[state](engine, slot)
     finally:
-        engine.changed.fire()
+        try:
+            if taps and engine.ended:  # whoever closed the pool may stop the exporters next
+                engine.ledger.flush()
+        finally:
+            engine.changed.fire()
 
 
 def reclaim(engine: Engine, slot: Slot, token: object) -> None:
@@ -139,6 +143,8 @@ async def _open(engine: Engine, slot: Slot) -> None:
         took = now - slot.since
         engine.counters.connects += 1
         engine.ledger.tick.connects.append(took)
+        if engine.ledger.is_growing(now):
+            engine.ledger.grew_at = now
         failing = engine.ledger.failing
         for endpoint, entry in list(failing.items()):
             if endpoint == route.endpoint or entry.server == route.server:
@@ -282,6 +288,8 @@ async def _close(engine: Engine, slot: Slot) -> None:
     def closed(scheduler: Scheduler, now: float) -> None:
         if slot.state is State.CLOSING:
             engine.counters.evictions += evicted
+            if reason is not Reason.IDLE:
+                engine.ledger.replaced_at = now
             engine.counters.discarded += reason in (Reason.BROKEN, Reason.LIFETIME)
             scheduler.closed(slot, now)
 

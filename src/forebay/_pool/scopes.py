@@ -17,11 +17,11 @@ from forebay._core import Reason
 from forebay._errors import Error, Overloaded, refusals
 from forebay._observe.ledger import Ledger, Queue
 from forebay._observe.sites import Site
-from forebay._observe.ticks import Served, Wait
-from forebay._pool import checkout
+from forebay._observe.ticks import Wait
 from forebay._pool.lease import AsyncLease, BaseLease, Lease
 from forebay._pool.patience import AsyncPatientLease, PatientLease, visits
 from forebay._pool.pooled import Pooled
+from forebay._pool.waits import end_wait
 from forebay._tenancy.context import ScopedName, current
 
 if TYPE_CHECKING:
@@ -96,12 +96,17 @@ class Scope:
 
     def __enter__(self) -> None:
         self._outer = current.get(), current_scope.get(), refusals.get()
-        self._switch(self._current, self, self.refusals)
+        current.set(self._current)
+        current_scope.set(self)
+        refusals.set(self.refusals)
 
     def __exit__(self, kind: object, *_: object) -> None:
         if current_scope.get() is self:  # else a coroutine is being collected, in some other context
             self._current = current.get()
-            self._switch(*self._outer)
+            tenant, scope, latest = self._outer
+            current.set(tenant)
+            current_scope.set(scope)
+            refusals.set(latest)
 
     def name(self, tenant: str | None) -> None:
         """Set the tenant, from inside the scope."""
@@ -113,10 +118,19 @@ class Scope:
 
     def end(self) -> None:
         self.ended = True
-        if self.longest_at is not None:
-            (ledger, site), self.longest_at = self.longest_at, None
-            account = self.leases, self.held, self.in_database, self.waited, self.longest, len(self.tenants)
-            ledger.tick.served.append(Served(site, self.route, self.is_request, *account))
+        if (lease := self.longest_at) is not None:
+            self.longest_at = None
+            ledger, site = lease
+            served = site.routes.get(self.route) or ledger.served(site, self.route)
+            served.requests += self.is_request
+            served.leases += self.leases
+            served.held += self.held
+            served.in_database += self.in_database
+            served.waited += self.waited
+            if self.longest > served.longest:
+                served.longest = self.longest
+            if len(self.tenants) > served.tenants:
+                served.tenants = len(self.tenants)
         self.refusals.clear()
         if self._name is not None:
             self._name.live = None
@@ -136,13 +150,7 @@ class Scope:
             engine.counters.gate_shed += 1
             raise
         finally:
-            checkout.end_wait(engine, wait, monotonic())
-
-    @staticmethod
-    def _switch(tenant: str | None, scope: Scope | None, latest: list[Error] | None) -> None:
-        current.set(tenant)
-        current_scope.set(scope)
-        refusals.set(latest)
+            end_wait(engine, wait, monotonic())
 
 
 class _Counted(BaseLease):

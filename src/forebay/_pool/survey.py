@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from forebay._pool.engine import Engine
 
 OFTEN, SELDOM = 5.0, 25.0  # seconds between questions to one server: while requests wait, and otherwise
+LONGEST = 1.0
 
 # Any role sees the database and the user of every session, which is all that this needs.
 _POSTGRESQL = (

@@ -38,13 +38,8 @@ class Watch:
 
     def round(self, engine: Engine, now: float) -> None:
         self.look(engine)
-        ledger = engine.ledger
-        ledger.keep_tenants_for(engine.config.settings.idle_timeout)
-        with engine.lock:
-            if now >= ledger.cut_at or engine.closed:
-                ledger.cut(monotonic())
-        ledger.fold(now)
-        ledger.feed_taps()
+        engine.ledger.keep_tenants_for(engine.config.settings.idle_timeout)
+        engine.ledger.flush(whole=engine.closed)
 
     def look(self, engine: Engine) -> None:
         now = monotonic()
