@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from statistics import fmean
@@ -22,10 +22,16 @@ from bench.open_loop import arrivals
 from bench.report import Line, note, number
 from forebay._cli.traffic import percentile, tenant_names, zipf
 
-MAX_WAIT = 0.25  # short against a trial, so that a backlog shows within it
-TRIAL_SECONDS = 3.0
-REPLAY_SECONDS = 6.0
+MAX_WAIT = 1.0  # the planner's default
+STEADY_SLOPE = 0.08  # twice the planner's, since a real trial is short and noisy
+TRIAL_SECONDS = 4.0
+REPLAY_SECONDS = 5.0
 PRECISION = 1.08
+# A child's peak memory starts from its parent's, so a small process stands between.
+_MEASURED = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:]);"
+    " print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)"
+)
 
 
 @dataclass(frozen=True)
@@ -120,13 +126,13 @@ async def _calibrate(lab, workload):
         await conn.close()
 
     alone, together = [await _closed_loop(connect, callers, 0.8) for callers in (1, 6)]
-    url = lab.postgres.plain_url(names[0]).replace("postgresql", "postgresql+asyncpg", 1)
-    async with forebay.AsyncPool(url, max_connections=8) as pool:
-
-        async def read(caller, turn):
-            await pool.fetchrow("select name from items where id = 1")
-
-        _, reads = [await _closed_loop(read, 8, seconds) for seconds in (0.2, 0.6)]
+    # A load test of one warm tenant, through the same generator, since it shares the server's cores.
+    one = replace(workload, tenants=1, replicas=1, sleep=0)
+    async with _pools(lab, one) as pools:
+        for requests in (500, 5000):
+            start = time.perf_counter()
+            await _offer(pools, one, [(0, names[0])] * requests)
+    reads = requests / (time.perf_counter() - start)
     return {
         "cores": os.cpu_count(),
         "connect_time": 1 / alone,
@@ -139,12 +145,13 @@ def _plan(*arguments):
     """The command's JSON, its seconds, and its peak memory in MB."""
     start = time.monotonic()
     command = [sys.executable, "-m", "forebay", "plan", "--json", *map(str, arguments)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        output = process.stdout.read()
-        _, _, usage = os.wait4(process.pid, 0)
-        process.returncode = 0
-    megabytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
-    return json.loads(output), time.monotonic() - start, megabytes
+    done = subprocess.run(
+        [sys.executable, "-c", _MEASURED, *command], capture_output=True, text=True, check=True
+    )
+    *errors, peak = done.stderr.splitlines()
+    assert not errors, errors
+    megabytes = int(peak) * (1 if sys.platform == "darwin" else 1024) / 1e6
+    return json.loads(done.stdout), time.monotonic() - start, megabytes
 
 
 def _predict(directory, workload, database, schedule, holds):
@@ -162,14 +169,18 @@ def _predict(directory, workload, database, schedule, holds):
 
 async def _real_breaking_rate(pools, workload, start):
     """Steps from `start` until one rate holds and one fails, then bisects. `start` only saves trials."""
-    held, failed, rate = 0.0, math.inf, start
+    held, failed, rate, step = 0.0, math.inf, start, PRECISION**2 * 0.999
     while failed > held * PRECISION and rate > 10:
         schedule = arrivals(rate, TRIAL_SECONDS, workload.traffic)
         served = await _offer(pools, workload, schedule)
-        p99 = percentile(served.waits[len(schedule) // 6 :], 0.99)
-        note(f"   {rate:6.0f}/s: wait p99 {p99 * 1000:.0f} ms, {served.failures} failures")
-        held, failed = (rate, failed) if p99 <= MAX_WAIT and not served.failures else (held, rate)
-        step = PRECISION**2 * 0.999
+        quarter = len(schedule) // 4
+        p99 = percentile(served.waits[quarter:], 0.99)
+        early, late = (percentile(served.waits[at * quarter :][:quarter], 0.95) for at in (1, 3))
+        slope = (late - early) / (TRIAL_SECONDS / 2)
+        note(f"   {rate:6.0f}/s: p99 {p99:.3f} s, growing {slope:.2f} s/s, {served.failures} failed")
+        holds = p99 <= MAX_WAIT and slope <= STEADY_SLOPE and not served.failures
+        held, failed = (rate, failed) if holds else (held, rate)
+        step = step if rate == start else min(2, step**2)
         rate = held * step if failed == math.inf else math.sqrt(held * failed) if held else failed / step
     return held
 

@@ -131,7 +131,7 @@ def levers(plan: Plan) -> list[Lever]:
                     Lever(proxy.name, "max_user_connections", proxy.max_connections or inf, 1, change)
                 )
                 change = partial(_changed, plan, "proxies", proxy, "pool_size")
-                found.append(Lever(proxy.name, "default_pool_size", proxy.pool_size, 1, change))
+                found.append(Lever(proxy.name, "default_pool_size", proxy.per_database, 1, change))
     return found
 
 

@@ -129,16 +129,16 @@ def sockets(plan: Plan, service: Service) -> Scale:
 
 
 def proxy_ceiling(plan: Plan, proxy: Proxy) -> tuple[float, str]:
-    if proxy.kind == FOREBAY:
-        return proxy.budget, f"a budget of {figure(proxy.budget)}"
     pools = 1 if plan.tenants_share_sockets else plan.tenants.count or 1
-    working = f"{plural(pools, 'pool')} of {proxy.pool_size}"
+    if proxy.kind == FOREBAY and proxy.budget <= pools * proxy.per_database:
+        return proxy.budget, f"a budget of {figure(proxy.budget)}"
+    working = f"{plural(pools, 'pool')} of {proxy.per_database}"
     # max_user_connections is PgBouncer's only cap across databases, and it counts each login apart.
     if cap := proxy.max_connections:
         logins = pools if plan.tenants.layout == "login" else 1
         working += f", capped at {figure(cap)}" + " for each login" * (logins > 1)
-        return min(pools * proxy.pool_size, cap * logins), working
-    return pools * proxy.pool_size, working
+        return min(pools * proxy.per_database, cap * logins), working
+    return pools * proxy.per_database, working
 
 
 def clients_of(plan: Plan, proxy: Proxy) -> Scale:

@@ -14,7 +14,7 @@ MOST_REPLICAS = 10_000
 # Default max_connections and reserved slots. MySQL keeps its administrator's slot above the limit.
 _ENGINES = {"postgresql": (100, 3), "mysql": (151, 0), "mongodb": (65_536, 0)}
 _ENGINE_SPELLINGS = {"postgres": "postgresql", "pg": "postgresql", "mariadb": "mysql", "mongo": "mongodb"}
-_PROXY_BUDGET = 20
+_PROXY_BUDGET = _PGBOUNCER_POOL_SIZE = 20
 _RATE = amount(0.001, 10_000_000)
 
 
@@ -124,9 +124,13 @@ class Proxy:
     replicas: int = key(count(1, MOST_REPLICAS), 1)
     surge: Surge = key(values.surge, Surge(0, False))  # noqa: RUF009
     max_connections: int | None = key(count())
-    pool_size: int = key(count(), 20)
+    pool_size: int | None = key(count())
     max_clients: int = key(count(), 100)
     fleet: str | None = key(values.name)
+
+    @property
+    def per_database(self) -> int:
+        return self.pool_size or (self.budget if self.kind == FOREBAY else _PGBOUNCER_POOL_SIZE)
 
     @property
     def budget(self) -> int:

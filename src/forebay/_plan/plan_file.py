@@ -242,9 +242,7 @@ class _Reader:
                 self.fail(
                     ("proxy", index, ""), f"these proxies do not speak {database.engine}; remove the proxy"
                 )
-            if proxy.kind == FOREBAY:
-                self._only_for("proxy", index, ("pool_size",), 'kind = "pgbouncer"')
-            else:
+            if proxy.kind != FOREBAY:
                 self._only_for("proxy", index, ("fleet",), 'kind = "forebay"')
         used = {
             "fleet": {each.fleet for each in plan.services} | {each.fleet for each in plan.proxies},

@@ -5,14 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from math import inf
-from statistics import median
+from statistics import fmean, median
 
 from forebay._core import Limits, Route
 from forebay._observe.regime import regime
 from forebay._plan import demand
 from forebay._plan.libraries import FOREBAY, WINDOW
 from forebay._plan.model import Database, Plan, Service
-from forebay._plan.simulate import Pool, Setup, Trial, breaking_rate, mean_hold, replay
+from forebay._plan.search import Search, Trial
+from forebay._plan.simulate import Pool, Setup, replay
 from forebay._plan.trace import Trace
 from forebay._plan.values import figure, plural, span
 from forebay._plan.virtual import Costs, VirtualPool, World
@@ -94,14 +95,16 @@ def subject_of(plan: Plan, service: Service) -> Subject:
     if proxy is None:
         return _scheduled(plan, service) if service.pool == FOREBAY else _first_come(plan, service)
     note = "The figures are for the proxy's pool, under this service's traffic alone, in transaction mode."
+    sockets, _ = demand.proxy_ceiling(plan, proxy)
     if proxy.kind == FOREBAY:
-        pools = Service(replicas=proxy.replicas, size=proxy.budget, fleet=proxy.fleet)
+        pools = Service(
+            replicas=proxy.replicas, size=int(sockets), max_per_tenant=proxy.pool_size, fleet=proxy.fleet
+        )
         subject = _scheduled(plan, pools)
         return replace(subject, notes=(note, *subject.notes))
-    sockets, _ = demand.proxy_ceiling(plan, proxy)
     shared = plan.tenants_share_sockets
     tenants = 1 if shared else plan.tenants.count or 1
-    window, size = min(sockets, tenants), min(proxy.pool_size, sockets)
+    window, size = min(sockets, tenants), min(proxy.per_database, sockets)
     # Under a cap that binds, PgBouncer's pools shrink to what their tenants use, which is mostly one socket.
     rules = WindowRules(window, lambda _: size, shared, timeout=120, connection_idle=600)
     notes = (note, "PgBouncer is modelled as an LRU of pools, so near its cap the waits are too low.")
@@ -205,7 +208,7 @@ def predict(plan: Plan, service: Service, trace: Trace | None) -> Prediction | N
     if trace is not None:
         source = trace = _with_holds(plan, service, trace)
         first, last = busiest_second(trace.times)
-        peak, tenants, hold = max(trace.rate, last - first), len(trace.names), mean_hold(trace.holds)
+        peak, tenants, hold = max(trace.rate, last - first), len(trace.names), max(1e-6, fmean(trace.holds))
     elif (rate := rate_of(plan, service)) and (held := demand.hold_time(plan, service)):
         peak, tenants, hold = rate, plan.tenants.count or 1, held
         source = Stated(
@@ -251,18 +254,17 @@ def predict(plan: Plan, service: Service, trace: Trace | None) -> Prediction | N
 
 
 def _outcome(plan: Plan, subject: Subject, source: Trace | Stated, layout: Layout, hold: float) -> Outcome:
+    slots = int(min(subject.slots, _MOST_SLOTS))
+    resident = int(subject.resident) if subject.own_sockets else 1
     if isinstance(source, Trace):
         load = from_trace(source, layout, subject.idle_timeout)
     else:
-        load = from_stated(
-            source, layout, subject.idle_timeout, subject.resident if subject.own_sockets else 1
-        )
+        load = from_stated(source, layout, subject.idle_timeout, resident)
     setup = Setup(costs_of(plan.database), subject.make_pool)
     result = replay(setup, load)
-    ceiling = min(
-        min(subject.slots, _MOST_SLOTS) / hold / load.busiest, plan.database.requests_per_second or inf
-    )
-    breaks_at, trials = breaking_rate(setup, load, ceiling, plan.traffic.max_wait)
+    ceiling = min(slots / hold / load.busiest, plan.database.requests_per_second or inf)
+    search = Search(setup, load, plan.traffic.max_wait, slots, resident)
+    breaks_at, trials = search.breaking_rate(ceiling)
     each, active = result.connects / result.requests, round(load.active)
     return Outcome(
         active_tenants=active,

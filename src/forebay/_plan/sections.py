@@ -167,9 +167,9 @@ def _simulation(report: Report, prediction: Prediction) -> Section:
         for each in ("random", "sticky")
     ]
     outcomes = [prediction.random, prediction.sticky]
+    allowed = span(report.plan.traffic.max_wait)
     notes = [
-        f"It breaks where over 1% of requests wait more than {span(report.plan.traffic.max_wait)},"
-        " one fails, or a backlog grows.",
+        f"It breaks where over 1% of requests wait more than {allowed}, one fails, or a backlog grows.",
         *prediction.notes,
     ]
     if prediction.sticky is prediction.random:
