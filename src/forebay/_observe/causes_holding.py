@@ -10,11 +10,11 @@ from forebay._observe.evidence import (
     Load,
     Verdict,
     at,
-    commonest,
     counted,
     rate,
 )
 from forebay._observe.finding import Finding
+from forebay._observe.report import commonest
 from forebay._observe.stats import duration
 
 SLOW = 0.075  # seconds in the database, for each lease

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from math import ceil
 
+from forebay._observe.causes_crowding import churn_share
 from forebay._observe.evidence import MATERIAL, Evidence, Verdict, counted, rate
 from forebay._observe.finding import Finding
 from forebay._observe.live import MANY_REBUILDS
@@ -95,7 +96,7 @@ def pool_per_request(evidence: Evidence) -> Iterator[Verdict]:
     counts, leases = report.recent.counts, report.recent.hold.count
     if report.rebuilds >= MANY_REBUILDS:
         yield Verdict(
-            3.0,
+            3.0 if counts.server_refusals else 0.02,  # it can fill the server, but makes no queue here
             Finding(
                 "pool-per-request",
                 f"{report.built_at} built {report.rebuilds:,} pools for one database in the last "
@@ -111,7 +112,7 @@ def pool_per_request(evidence: Evidence) -> Iterator[Verdict]:
     elif min(counts.discarded, counts.connects) >= max(20, 2 * report.budget, leases / 2):
         site = max(report.recent.sites, key=lambda site: site.leases, default=None)
         yield Verdict(
-            1.0,
+            churn_share(report),
             Finding(
                 "pool-per-request",
                 f"{counted(leases, 'lease')} needed {counted(counts.connects, 'connect')}, at "

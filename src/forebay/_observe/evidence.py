@@ -172,11 +172,6 @@ class Evidence:
         return loads
 
 
-def commonest(values: Iterable[str | None]) -> str | None:
-    counts = Counter(filter(None, values))
-    return counts.most_common(1)[0][0] if counts else None
-
-
 def at(site: str, route: str | None) -> str:
     return f"{site} (route {route})" if route else site
 

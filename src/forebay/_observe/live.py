@@ -16,7 +16,7 @@ from forebay._observe.report import Gauges, Period, Report, combine
 _NAMES_KEPT = 256
 _OTHER_NAMES = "(other pools)"
 _BUILDS_KEPT = 10_000
-_HARDLY_USED = 50  # leases
+_FEW_LEASES, _FEW_CONNECTS = 20, 2
 MANY_REBUILDS = 10
 
 
@@ -124,4 +124,9 @@ def feed_taps() -> None:
 
 
 def _is_hardly_used(ledger: Ledger, now: float) -> bool:
-    return ledger.total(now).hold.count <= _HARDLY_USED
+    total = ledger.total(now)
+    return (
+        total.hold.count <= _FEW_LEASES
+        and total.counts.connects <= _FEW_CONNECTS
+        and not total.counts.timeouts
+    )

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from functools import cache
 from operator import attrgetter
+from statistics import mode
 from types import NoneType, UnionType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
@@ -29,6 +30,11 @@ def _by(rule: Callable[[Sequence[Any]], Any], default: Any) -> Any:
 
 def _first(values: Sequence[T]) -> T:
     return next(filter(None, values), values[0])
+
+
+def commonest(values: Iterable[str | None]) -> str | None:
+    given = list(filter(None, values))
+    return mode(given) if given else None
 
 
 def combine(parts: Sequence[T]) -> T:
@@ -77,7 +83,7 @@ class Usage:
     tenants_a_request: int = _by(max, 0)
     site: str | None = _by(_first, None)  # where a route holds longest
     route: str | None = _by(_first, None)  # the route that holds longest at a site
-    line: str | None = _by(_first, None)  # where a site's holders were seen outside the database
+    line: str | None = _by(commonest, None)  # where a site's holders were seen outside the database
     inner_site: str | None = _by(_first, None)  # where they asked for a second connection
     abandoned: int = 0
     idle_transactions: int = 0  # sightings, a second apart, of a transaction that did nothing
@@ -231,7 +237,7 @@ class Report:
     outages: tuple[Outage, ...] = _by(_by_name(attrgetter("failures")), ())
     servers: tuple[ServerUse, ...] = _by(_by_name(lambda server: server.used - server.limit), ())
     built_at: str | None = _by(_first, None)  # the line that built the pool
-    rebuilds: int = 0  # pools like it that the same line built in the window, and hardly used
+    rebuilds: int = _by(max, 0)  # pools like it that the same line built in the window, and hardly used
 
     @property
     def regime(self) -> Regime:

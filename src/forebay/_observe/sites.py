@@ -3,6 +3,7 @@
 import asyncio
 import dis
 import sys
+import threading
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import PurePath
@@ -86,6 +87,11 @@ class Stacks:
         if owner not in self._known:
             self._known[owner] = self._of_task(owner) if self._loop else _outwards(self._threads.get(owner))
         return self._known[owner]
+
+    @property
+    def are_hidden(self) -> bool:
+        """Under gevent an owner is a greenlet, and we know only its id."""
+        return self._loop is None and threading.get_ident.__module__ != "_thread"
 
     def line_of(self, owner: int) -> str | None:
         # The innermost line that is the application's own, else a library's, says most.

@@ -162,7 +162,9 @@ def holders(engine: Engine, slots: list[Slot], now: float) -> list[Holder]:
             standing = "request"
         elif site.code is None or (running and site.is_block()):
             standing = "block"
-        elif site.is_block() and not in_scope:  # in a generator, or on a stack that we cannot see
+        elif (
+            site.is_block() or stacks.are_hidden
+        ) and not in_scope:  # in a generator, or on a stack that we cannot see
             standing = "suspended"
         elif in_scope or not stacks.of(owner):
             standing = "ended"

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 OFTEN, SELDOM = 5.0, 25.0  # seconds between questions to one server: while requests wait, and otherwise
 LONGEST = 1.0
+_AFTER_A_REFUSAL = 3600.0  # the server may log each one
 
 # Any role sees the database and the user of every session, which is all that this needs.
 _POSTGRESQL = (
@@ -55,6 +56,7 @@ async def ask(engine: Engine, link: Link, address: Address, deadline: float) -> 
         raise
     except Exception:
         await link.ping(deadline)
+        engine.ledger.survey_at[address.login.server] = monotonic() + _AFTER_A_REFUSAL
         return
     if use is not None:
         engine.ledger.servers[address.login.server] = monotonic(), ServerUse(server_of(address), *use)
