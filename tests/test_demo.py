@@ -181,4 +181,6 @@ def test_help_loads_neither_the_demo_nor_a_driver():
         check=True,
     )
     assert "--url" in result.stdout
-    assert not re.search(r"\| +(forebay\._cli\.demo|psycopg|asyncpg|rich)$", result.stderr, re.MULTILINE)
+    assert not re.search(
+        r"\| +(forebay\._cli\.demo\.\w+|forebay\._pool|psycopg|asyncpg|rich)$", result.stderr, re.MULTILINE
+    )

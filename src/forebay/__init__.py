@@ -1,77 +1,20 @@
 """A connection pool that serves any number of tenants from one hard budget."""
 
-from forebay._errors import (
-    AcquireTimeout,
-    ConfigError,
-    ConnectionReleased,
-    ConnectTimeout,
-    DrainTimeout,
-    Error,
-    Holders,
-    IdleInTransactionTimeout,
-    LockTimeout,
-    NoTenant,
-    Overloaded,
-    OwnerConflict,
-    PoolClosed,
-    SearchLimited,
-    StatementTimeout,
-    TenantMismatch,
-    Unavailable,
-    UnknownTenant,
-)
-from forebay._fleet import Fleet
-from forebay._observe.finding import Finding
-from forebay._observe.report import Report
-from forebay._observe.stats import LeaseStats, Percentiles, SiteStats, Stats
-from forebay._pool.directory import Directory
-from forebay._pool.owners import AsyncOwnerIndex, Owned, OwnerIndex
-from forebay._pool.pools import AsyncPool, Pool
-from forebay._pool.sweep_results import Progress, Sweep
-from forebay._settings import Settings, logarithmic
-from forebay._tenancy.context import carry, current_tenant, tenant
-from forebay._tenancy.routing import replica_for
-from forebay._tenancy.targets import Target
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "Pool",
-    "AsyncPool",
-    "Target",
-    "Directory",
-    "Fleet",
-    "tenant",
-    "current_tenant",
-    "carry",
-    "logarithmic",
-    "replica_for",
-    "Sweep",
-    "Progress",
-    "OwnerIndex",
-    "AsyncOwnerIndex",
-    "Owned",
-    "Settings",
-    "Stats",
-    "LeaseStats",
-    "SiteStats",
-    "Percentiles",
-    "Holders",
-    "Finding",
-    "Report",
-    "Error",
-    "AcquireTimeout",
-    "ConfigError",
-    "ConnectionReleased",
-    "ConnectTimeout",
-    "DrainTimeout",
-    "NoTenant",
-    "Overloaded",
-    "OwnerConflict",
-    "PoolClosed",
-    "SearchLimited",
-    "TenantMismatch",
-    "Unavailable",
-    "UnknownTenant",
-    "StatementTimeout",
-    "LockTimeout",
-    "IdleInTransactionTimeout",
-]
+if TYPE_CHECKING:
+    from forebay._public import *  # noqa: F403
+else:
+    # The names load together at the first use of one, so that a command starts without the pool.
+
+    def __getattr__(name):
+        if name == "__all__" or not name.startswith("_"):
+            public = _import_module("forebay._public")
+            globals().update({each: getattr(public, each) for each in ("__all__", *public.__all__)})
+        if name not in globals():
+            raise AttributeError(f"module 'forebay' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__():
+        return [*__getattr__("__all__"), *(name for name in globals() if name.startswith("__"))]
