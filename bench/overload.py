@@ -1,6 +1,7 @@
 """Four times the load that FastAPI can serve, over HTTP, with the admission gate and without."""
 
 import asyncio
+import gc
 import os
 import random
 import subprocess
@@ -36,6 +37,7 @@ def application():
 
     if os.environ["BENCH_CONTESTANT"] == "forebay":
         app.add_middleware(TenantMiddleware, pool=pool, tenant=from_path())
+    gc.freeze()  # a full collection of FastAPI's modules stops every request for up to 100 ms
     return app
 
 
@@ -114,10 +116,12 @@ async def _flood(client, rate, seconds):
     def traffic(rng: random.Random):
         return lambda _: rng.choice(TENANTS)
 
+    gc.freeze()  # a pause here would count as the server's
     async with asyncio.TaskGroup() as group:
         for due, tenant in arrivals(rate, WARM_UP + seconds, traffic):
             await asyncio.sleep(max(0, start + due - time.perf_counter()))
             group.create_task(one(due, tenant))
+    gc.unfreeze()
     return len(served) / seconds, refusals
 
 
