@@ -138,6 +138,8 @@ def test_a_fleet_budget_caps_any_number_of_replicas(planner):
     report = planner.json("--size 30 --replicas 2 --max-replicas 50 --fleet 90")
     assert (report["total"], report["peak"]) == (60, 90)
     assert [each["at"] for each in report["breaks"]] == [None, None]
+    assert planner.json("--fleet 90")["total"] == 90
+    assert "cannot join" in planner.error("--pool rails --fleet 90")
 
 
 @pytest.mark.parametrize(

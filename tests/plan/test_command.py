@@ -137,9 +137,11 @@ def test_the_commands_in_the_docs(planner):
     planner.write("plan.toml", block("toml").partition("[traffic]")[0])
     planner.write("requests.csv", block("csv"))
     commands = [" ".join(shlex.split(line, comments=True)[2:]) for line in block("sh").splitlines()]
-    first, second, *others = [planner.json(command) for command in commands]
+    first, second, stated, traced = (
+        planner.json(command + " --no-simulation" * ("--rate" in command)) for command in commands
+    )
     assert (first["total"], first["peak"], second["load"][0]["capacity"]) == (60, 120, 44)
-    assert all(report["simulations"] for report in others)
+    assert (stated["load"][0]["busy"], traced["simulations"][0]["sticky"]["cold_connects"]) == (2.5, 2)
 
 
 def test_the_docs_name_every_key_and_kind():

@@ -131,6 +131,14 @@ def test_a_cap_bounds_the_breaking_rate(planner, cap):
     assert 60 < outcome["breaking_rate"] <= 80
 
 
+def test_a_fleets_shares_follow_its_weights(planner):
+    service = '[[service]]\nname = "{}"\npool = "forebay"\nfleet = "fleet"\nweight = {}\n'
+    found = simulated(
+        planner, "--fleet 12 --rate 9 --hold 1ms", service.format("api", 3) + service.format("jobs", 1)
+    )
+    assert found["resident_tenants"] == 9
+
+
 def test_a_sampled_trace_agrees_with_the_whole_and_says_so(planner, monkeypatch):
     write_trace(planner, picks(8, 8000) + picks(80, 8000), 0.02)
     whole = simulated(planner, "--trace trace.csv")

@@ -145,7 +145,7 @@ def clients_of(plan: Plan, proxy: Proxy) -> Scale:
     return sum((sockets(plan, each) for each in plan.services if each.proxy == proxy.name), NOTHING)
 
 
-def _service_part(plan: Plan, service: Service) -> Part:
+def service_part(plan: Plan, service: Service) -> Part:
     each, count = ceiling(plan, service), replicas(plan, service)
     working = (
         f"{figure(each.sockets)} {TIMES} {plural(service.processes, 'process', 'processes')}"
@@ -163,18 +163,16 @@ def _proxy_part(plan: Plan, proxy: Proxy) -> Part:
     if plan.tenants_share_sockets or not plan.tenants.count:
         most = Scale(*map(min, astuple(most), astuple(clients)))
     working += f" {TIMES} {plural(proxy.replicas, 'replica')}, for up to {figure(clients.deploying)} clients"
-    return Part(proxy.name, "proxy", most, working)
+    return Part(proxy.name, "proxy", most, f"a proxy with {working}")
 
 
 def demand(plan: Plan) -> Demand:
-    holders = [(each.fleet, _service_part(plan, each)) for each in plan.services if not each.proxy]
+    holders = [(each.fleet, service_part(plan, each)) for each in plan.services if not each.proxy]
     holders += [(each.fleet, _proxy_part(plan, each)) for each in plan.proxies]
     parts = [part for fleet, part in holders if fleet is None]
     for fleet in plan.fleets:
         wanted = sum((part.sockets for name, part in holders if name == fleet.name), NOTHING)
-        working = (
-            f"a budget of {figure(fleet.max_connections)} over pools of up to {figure(wanted.deploying)}"
-        )
+        working = f"a fleet budget of {figure(fleet.max_connections)} for up to {figure(wanted.deploying)}"
         parts.append(Part(fleet.name, "fleet", wanted.at_most(fleet.max_connections), working))
     parts += [
         Part(each.name, "other", Scale(1, 1, 1).times(each.connections), "as stated") for each in plan.others

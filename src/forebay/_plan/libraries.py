@@ -28,7 +28,7 @@ LIBRARIES = {
     FOREBAY: Library(
         10,
         lifetime="30 min",
-        keys=("size", "central", "max_per_tenant", "base", "floor", "fleet", "profile"),
+        keys=("size", "central", "max_per_tenant", "base", "floor", "fleet", "weight", "profile"),
         calls_size="max_connections",
         engines=_ANY,
     ),

@@ -74,6 +74,7 @@ class Service:
     acquire_timeout: float | None = key(seconds())
     idle_timeout: float | None = key(seconds())
     fleet: str | None = key(values.name)
+    weight: float = key(amount(0.01, 1000), 1.0)
     proxy: str | None = key(values.name)
     rate: float | None = key(_RATE)
     hold: float | None = key(seconds())

@@ -91,7 +91,7 @@ def _break_charts(report: Report, limit: tuple[str, float]) -> Iterator[Lines]:
         counts = _counts(ceil(max(5, (found.at or 0) * 1.5, (now or 0) * 1.5, 0 if service or now else 40)))
         plans = (with_replicas(plan, service, n) if service else with_tenants(plan, n) for n in counts)
         points = [(float(n), demand(each).peak) for n, each in zip(counts, plans, strict=True)]
-        if all(peak < inf for _, peak in points) and (service or points[0][1] != points[-1][1]):
+        if all(peak < inf for _, peak in points) and points[0][1] != points[-1][1]:
             across = f"most replicas of {service.name}" if service else "tenants"
             yield _lines(
                 f"Peak connections by {across}",
@@ -125,10 +125,14 @@ def _simulation_charts(report: Report, prediction: Prediction) -> Iterator[Lines
         yield _bars("Cold connects for 100 requests", cold)
     allowed = report.plan.traffic.max_wait * 1000
     series = {
-        name: [(trial.rate, min(trial.p99 * 1000, 2 * allowed)) for trial in each.trials]
+        name: sorted(
+            (rate, min(p99 * 1000, 2 * allowed))
+            for rate, p99, *_ in [(prediction.rate, each.wait["p99"]), *each.trials]
+        )
         for name, each in outcomes.items()
     }
-    title = f"Wait p99 by steady rate, in ms up to {figure(2 * allowed)}"
+    is_cut = any(wait == 2 * allowed for points in series.values() for _, wait in points)
+    title = "Wait p99 by rate, in ms" + f", cut off at {figure(2 * allowed)}" * is_cut
     yield _lines(
         title, "requests a second", series, ("max_wait", allowed), ("now", prediction.rate), dotted=True
     )

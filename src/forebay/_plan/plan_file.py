@@ -147,6 +147,9 @@ class _Reader:
         services = built["service"] or [Service()]
         if self._path is None:  # flags describe one service, so a fleet or a proxy is its own
             services[0] = replace(services[0], **{name: name for name in ("fleet", "proxy") if built[name]})
+        budgets = {fleet.name: fleet.max_connections for fleet in built["fleet"]}
+        # As in a real pool, the size under a fleet budget defaults to all of it.
+        services = [replace(each, size=each.size or budgets.get(each.fleet)) for each in services]
         trace = single["traffic"].trace
         if trace and self._path and not any(flag.key == "trace" for flag in flags):
             single["traffic"] = replace(single["traffic"], trace=str(self._path.parent / trace))
@@ -283,6 +286,8 @@ class _Reader:
             fail("max_replicas", f"max_replicas is below replicas; raise it to {service.replicas} or more")
         if service.base and (service.floor or 0) > service.base:
             fail("floor", f"floor is above base; lower it to {service.base} or less")
+        if service.fleet and service.pool != FOREBAY:
+            fail("fleet", f"{service.pool} cannot join a fleet budget; use forebay, or a proxy")
         if service.fleet and service.proxy:
             fail("fleet", "behind a proxy it is the proxy that holds the server's sockets; give it the fleet")
         if service.per_tenant and not (plan.tenants.count or plan.traffic.trace):

@@ -8,10 +8,12 @@ from math import inf
 from statistics import fmean, median
 
 from forebay._core import Limits, Route
+from forebay._fleet.records import Usage
+from forebay._fleet.sharing import Bid, divide
 from forebay._observe.regime import regime
 from forebay._plan import demand
 from forebay._plan.libraries import FOREBAY, WINDOW
-from forebay._plan.model import Database, Plan, Service
+from forebay._plan.model import Database, Fleet, Plan, Proxy, Service
 from forebay._plan.search import Search, Trial
 from forebay._plan.simulate import Pool, Setup, replay
 from forebay._plan.trace import Trace
@@ -95,13 +97,10 @@ def subject_of(plan: Plan, service: Service) -> Subject:
     if proxy is None:
         return _scheduled(plan, service) if service.pool == FOREBAY else _first_come(plan, service)
     note = "The figures are for the proxy's pool, under this service's traffic alone, in transaction mode."
-    sockets, _ = demand.proxy_ceiling(plan, proxy)
     if proxy.kind == FOREBAY:
-        pools = Service(
-            replicas=proxy.replicas, size=int(sockets), max_per_tenant=proxy.pool_size, fleet=proxy.fleet
-        )
-        subject = _scheduled(plan, pools)
+        subject = _scheduled(plan, _proxy_pools(plan, proxy))
         return replace(subject, notes=(note, *subject.notes))
+    sockets, _ = demand.proxy_ceiling(plan, proxy)
     shared = plan.tenants_share_sockets
     tenants = 1 if shared else plan.tenants.count or 1
     window, size = min(sockets, tenants), min(proxy.per_database, sockets)
@@ -121,18 +120,36 @@ def subject_of(plan: Plan, service: Service) -> Subject:
     )
 
 
+def _proxy_pools(plan: Plan, proxy: Proxy) -> Service:
+    size = int(demand.proxy_ceiling(plan, proxy)[0])
+    return Service(
+        proxy.name, replicas=proxy.replicas, size=size, max_per_tenant=proxy.pool_size, fleet=proxy.fleet
+    )
+
+
+def _fleet_share(plan: Plan, fleet: Fleet, service: Service) -> int:
+    """What the fleet's own rule gives a process of `service` when every process wants all it may have."""
+    pools = (*plan.services, *(_proxy_pools(plan, each) for each in plan.proxies if each.fleet))
+    members = [each for each in pools if each.fleet == fleet.name]
+    if sum(each.replicas * each.processes for each in members) > min(fleet.max_connections, _MOST_SLOTS):
+        return 0
+    processes = [each for each in members for _ in range(each.replicas * each.processes)]
+    bids = [Bid(Usage(demand=int(demand.pool_size(each))), each.weight) for each in processes]
+    shares = zip(processes, divide(fleet.max_connections, bids), strict=True)
+    return min((share for each, share in shares if each == service), default=0)
+
+
 def _scheduled(plan: Plan, service: Service) -> Subject:
     settings = service.settings(tenants=(plan.tenants.count or 1) > 1)
     overhead = MONITORS if plan.database.engine == "mongodb" else 0
     budget, notes = settings.max_connections, []
     if fleet := next((each for each in plan.fleets if each.name == service.fleet), None):
-        sharers = sum(each.replicas * each.processes for each in plan.services if each.fleet == fleet.name)
-        sharers += sum(each.replicas for each in plan.proxies if each.fleet == fleet.name)
-        if (even := fleet.max_connections // max(1, sharers)) < budget:
-            budget = max(even, service.central + overhead + 1)
+        share = _fleet_share(plan, fleet, service)
+        if share < budget:
+            budget = max(share, service.central + overhead + 1)
             notes.append(
                 f"Each process has {budget} of the fleet's {fleet.max_connections}, as when all are busy."
-                + (" Real ones would have to take turns, and wait longer." if budget > even else "")
+                + (" Real ones would have to take turns, and wait longer." if budget > share else "")
             )
     limits = Limits(
         budget=budget,

@@ -16,7 +16,7 @@ _PRECISION = 1.05
 _SHORTEST, _USUAL, _LONGEST = 3000, 8000, 48_000  # requests in a trial
 _LENGTH_IN_WAITS = 4  # a shorter trial is a burst, which a pool can absorb at any rate
 _EFFORT = 1_300_000  # in the units of `World.effort`
-_MOST_WARMED = 4000
+_MOST_WARMED = 5000
 
 
 class Trial(NamedTuple):
@@ -35,9 +35,12 @@ class Search:
     effort: int = 0
 
     def __post_init__(self) -> None:
-        count, most = len(self.load.times), 3 * _USUAL
+        count, most = len(self.load.times), _LONGEST
         first = max(0, min(busiest_second(self.load.times)[0] - most // 2, count - most))
         self._mix = range(first, min(count, first + most))
+        # From the whole workload: the mix's own would foretell the trial's rare tenants.
+        visits = Counter(zip(self.load.processes, self.load.tenants, strict=True))
+        self._regulars = visits.most_common(min(_MOST_WARMED, self.resident * len(self.load.weights)))
 
     def breaking_rate(self, ceiling: float) -> tuple[float, list[Trial]]:
         """The highest rate with no failure, no growing backlog and 99% of waits within `max_wait`.
@@ -72,13 +75,12 @@ class Search:
         """Pools that have grown to their size, and then met their commonest tenants."""
         load, run = self.load, Run(self.setup, self.load.weights)
         world, connect_time = run.world, self.setup.costs.connect_time
-        for index in islice(cycle(self._mix), min(_MOST_WARMED, self.slots * len(run.pools))):
-            run.pools[load.processes[index]].request(load.tenants[index], self.slots * connect_time)
+        sockets = min(_MOST_WARMED, self.slots * len(run.pools))
+        for index in islice(cycle(self._mix), sockets):
+            run.pools[load.processes[index]].request(load.tenants[index], (sockets + 1) * connect_time)
+            world.run_until(world.now + connect_time)
         world.run_until(inf)
-        visits = Counter((load.processes[index], load.tenants[index]) for index in self._mix)
-        for (process, tenant), _ in reversed(
-            visits.most_common(min(_MOST_WARMED, self.resident * len(run.pools)))
-        ):
+        for (process, tenant), _ in reversed(self._regulars):
             run.pools[process].request(tenant, 0.0)
             world.run_until(world.now + 2 * connect_time)
         return run

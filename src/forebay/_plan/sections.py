@@ -54,13 +54,9 @@ def _connections(report: Report) -> Section:
     per_process, notes = [], []
     for service in plan.services:
         each = demand.ceiling(plan, service)
-        via = (
-            f", through {service.proxy}"
-            if service.proxy
-            else f", within {service.fleet}"
-            if service.fleet
-            else ""
-        )
+        via = ""
+        if cap := service.proxy or service.fleet:
+            via = f"; {demand.service_part(plan, service).working}; capped by {cap}"
         per_process.append([service.name, figure(each.sockets), f"{service.pool}: {each.working}{via}"])
         if database.members > 1:
             usual, most = cluster_sockets(plan, service)
