@@ -87,27 +87,35 @@ def _race_pgbench(lab, clients, protocol, size):
     return [{name: statistics.median(runs) for name, runs in each.items()} for each in (rates, costs)]
 
 
+class _Flooding(Asyncpg):
+    """Each caller has a client connection, so that the flood queues in the proxy and not before it."""
+
+    callers = 10
+
+    def open(self, url, size, **options):
+        return super().open(url, self.callers, **options)
+
+
 async def quiet(lab):
     """The flood is bound by sockets and not by CPU: its queries sleep for 5 ms."""
-    *loud, calm = tenant_names(6)
-    lab.databases([*loud, calm])
-    driver = Asyncpg("select current_database(), pg_sleep(0.005) from items where id = %s")
+    *loud, calm = tenants = tenant_names(11)
+    lab.databases(tenants)
+    driver = _Flooding("select current_database(), pg_sleep(0.005) from items where id = %s")
     seconds, results = lab.seconds or 4, []
-    # With a pool size of 1 the flood could not fill the budget, and would get half the service.
-    for size in (2, 5, 10):
+    for size in (1, 2, 5):
         p99s, remarks = {}, {}
         for name, program in lab.chosen(PROGRAMS).items():
-            async with pgbouncer(driver, lab, [*loud, calm], 10, size, 0, program) as request:
-                (flood_rate, _), trial = await asyncio.gather(
-                    run_callers(request, loud, 200, seconds, warm_up=1),
+            async with pgbouncer(driver, lab, tenants, len(loud), size, 0, program) as request:
+                trial, *floods = await asyncio.gather(
                     run_trial(request, lab.postgres, partial(churn.skewed, [calm]), 20, seconds, abort=False),
+                    *(run_callers(request, [each], driver.callers, seconds, warm_up=1) for each in loud),
                 )
             note(f"   {name:12}pool size {size:<4}{trial}")
             p99s[name] = percentile(trial.latencies, 0.99) * 1000
-            remarks[name] = f" (pool size {size}, flood served at {flood_rate:,.0f}/s)"
+            remarks[name] = f" (pool size {size}, flood served at {sum(rate for rate, _ in floods):,.0f}/s)"
         results.append((p99s, remarks))
     p99s, remarks = min(results, key=lambda result: result[0].get("PgBouncer", 0))
-    title = "A quiet database's p99 while 200 callers of five others flood 10 sockets through a proxy"
+    title = "A quiet database's p99 while ten others, with ten clients each, flood a proxy's 10 sockets"
     return [compare(title, p99s, " ms", at_most(0.1), remarks=remarks)]
 
 

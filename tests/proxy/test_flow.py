@@ -66,6 +66,17 @@ def test_copy_and_large_values_pass_both_ways(narrow, connect):
         assert value(conn, "select %b", blob, prepare=prepare, binary=True) == blob
 
 
+def test_long_notices_and_errors_pass(narrow, raw):
+    sql = "do $$begin raise notice '%', repeat('n', 3000000); raise '%', repeat('e', 3000000); end$$"
+    assert raw(narrow).ask(query(sql)) == [("N", "00000"), ("E", "P0001"), ("Z", b"I")]
+
+
+def test_a_setting_too_large_to_carry_ends_only_its_client(narrow, raw):
+    sql = "select length(set_config('app.large', repeat('x', 9000000), false))"
+    assert raw(narrow).ask(query(sql), times=2)[-1] == ("E", "54000")
+    assert raw(narrow).rows(query("select 1")) == [[b"1"]]
+
+
 def test_a_cancel_stops_its_own_statement_only(narrow, raw, is_running):
     mine, idle, waiting = raw(narrow), raw(narrow), raw(narrow)
     idle.ask(query("select"))

@@ -44,6 +44,35 @@ def test_a_setting_named_by_a_parameter_follows(narrow, connect):
     assert value(mine, "show app.bound") == "mine"
 
 
+def test_a_reported_setting_follows_even_if_a_view_changed_it(narrow, connect):
+    mine, theirs = connect(narrow), connect(narrow)
+    usual = value(theirs, "show timezone")
+    theirs.execute("create view zoned as select set_config('timezone', 'Asia/Tokyo', false)")
+    mine.execute("select * from zoned")
+    assert (value(theirs, "show timezone"), value(mine, "show timezone")) == (usual, "Asia/Tokyo")
+
+
+def test_harmless_transactions_cost_no_reset(narrow, connect):
+    def resets():
+        with narrow.admin() as console:
+            cursor = console.execute("show stats")
+            column = next(n for n, each in enumerate(cursor.description) if "reset" in each.name)
+            return sum(row[column] for row in cursor)
+
+    clients = connect(narrow), connect(narrow)
+    clients[0].execute("select")
+    before = resets()
+    for client in clients * 2:
+        for step in (
+            "begin",
+            "set local time zone 'Asia/Tokyo'",
+            "update items set id = id where false",
+            "commit",
+        ):
+            client.execute(step)
+    assert resets() == before
+
+
 def test_a_rollback_undoes_a_setting(narrow, connect):
     mine, theirs = connect(narrow), connect(narrow)
     mine.execute("begin; set work_mem = '5MB'; savepoint s; set work_mem = '6MB'; rollback to s; commit")

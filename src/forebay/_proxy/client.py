@@ -143,13 +143,13 @@ class Client(asyncio.Protocol):
         size, server, rules = len(data), self.server, self.relay.rules
         start = at = 0  # data[start:at] goes to the server as it is
         pieces: list[bytes] = []
-        if self.remaining:
-            at = self.remaining
-            start = at if self._dropping else 0
-            if self.text_so_far and server is not None:
-                read_on(self, server, data[:at])
         self._needed = 5
         try:
+            if self.remaining:
+                at = self.remaining
+                start = at if self._dropping else 0
+                if self.text_so_far and server is not None:
+                    read_on(self, server, data[:at])
             while at + 5 <= size:
                 kind, length = _header(data, at)
                 end = at + length + 1
@@ -305,7 +305,14 @@ class Client(asyncio.Protocol):
             return
         if server.prepared.dropping:
             server.prepared.end_drops()
-        if server.audit or server.copied or self.keeps_server or self.pinned or self.farewell:
+        if (
+            server.audit
+            or server.shifted
+            or server.copied
+            or self.keeps_server
+            or self.pinned
+            or self.farewell
+        ):
             handover.settle(self, server, now)
         elif self.stalled_since or server.congested or self.moving_to:
             handover.detach(self, server, now)

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from forebay._core import State
-from forebay._observe.ticks import Tick, Wait
 from forebay._proxy import state, wire
 from forebay._proxy.records import Destination, Totals
 from forebay._proxy.state import Settings
@@ -32,8 +31,6 @@ class Group:
         self.paused = False
         self.waiting = 0  # borrowers in line
         self.obstacle, self.explained_until = "connect", 0.0  # why they wait
-        self.alike = Wait(None, 0, 0.0)  # the last wait that was recorded in full, and in which tick
-        self.alike_in: Tick | None = None
         self.connect_query = destination.connect_query.encode() + b"\n;" if destination.connect_query else b""
         self.reads_sequences = False  # some client has asked for lastval() or currval()
         self.greetings: dict[Settings, bytes] = {}  # the ParameterStatus messages for a login, by its scope

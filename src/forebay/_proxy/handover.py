@@ -80,6 +80,9 @@ def greet(client: Client, parameters: bytes) -> None:
 
 def settle(client: Client, server: Server, now: float) -> None:
     """The session is at rest, but may not be fit to leave its client."""
+    if server.shifted:  # a trigger or a function has changed a setting that the server reports
+        server.shifted.clear()
+        client.suspect(server).everything = True
     audit = server.audit
     if client.farewell is not None:
         client.disconnect(client.farewell)
@@ -91,7 +94,7 @@ def settle(client: Client, server: Server, now: float) -> None:
         client.blocked = True
         server.run(wire.SYNC, client.prepared, tell=True)
     elif client.pinned or (client.keeps_server and client.transactions):
-        server.scope = client.scope
+        server.scope, server.audit = client.scope, None
     else:
         detach(client, server, now)
 
@@ -146,8 +149,10 @@ def abandon(client: Client, server: Server, *, cut_short: bool) -> None:
         server.errand = lambda rows, error: _give_back(server, rows, error) if error else _clean(server)
     elif server.broken or server.busy or server.cancels or cut_short:
         server.broken = True
+        if server.errand is not None:
+            server.errand = give_back
         give_back([], None)
-    elif server.status != IDLE or server.dirty or client.keeps_server:
+    elif server.status != IDLE or server.dirty or server.shifted or client.keeps_server:
         _clean(server)
     else:
         server.transport.resume_reading()
@@ -155,6 +160,7 @@ def abandon(client: Client, server: Server, *, cut_short: bool) -> None:
 
 
 def _clean(server: Server) -> None:
+    server.shifted.clear()
     rollback = b"" if server.status == IDLE else b"ROLLBACK;"
     server.settings, server.audit, server.stamp = state.DEFAULTS, None, 0
     server.run(wire.query(rollback + _reset(server, everything=True)), partial(_give_back, server))

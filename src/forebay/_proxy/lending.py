@@ -13,8 +13,9 @@ from forebay._core.supply import lacking
 from forebay._errors import AcquireTimeout
 from forebay._observe import ticks
 from forebay._observe.sites import Site
-from forebay._pool import checkout, explain
+from forebay._pool import explain
 from forebay._pool.engine import Engine
+from forebay._pool.waits import end_wait
 from forebay._proxy.wire import WireError
 
 if TYPE_CHECKING:
@@ -85,7 +86,10 @@ class Lender:
             finally:
                 lock.release()
             if slot is not None:
-                return self._lend(slot, borrower, 0.0, now)
+                server = self._lend(slot, borrower, 0.0, now)
+                if not server.broken:
+                    return server
+                self.give_back(server, now)
         self._enqueue(Wait(self, borrower, now), now, False)
         return None
 
@@ -261,19 +265,19 @@ class Lender:
         wait.seconds = now - wait.started
         group.totals.wait_time += wait.seconds
         # In a busy tick most waits are like the one before, and only their length is recorded.
+        alike = wait.borrower.site.waits
+        like = alike.get(group)
         if (
-            group.alike_in is ledger.tick
-            and (like := group.alike).site is wait.site
+            like is not None
             and like.cause is wait.cause
             and wait.refusal is None
             and (wait.seconds < ticks.NOTICEABLE or ledger.tick.strained)
-            and like.alike is not None
         ):
             like.alike.append(wait.seconds)
         else:
-            checkout.end_wait(self.engine, wait, now)
+            end_wait(self.engine, wait, now)
             if wait.refusal is None:
-                wait.alike, group.alike, group.alike_in = [], wait, ledger.tick
+                wait.alike, alike[group] = [], wait
 
     def _leave_queue(self, wait: Wait) -> None:
         ticket, wait.ticket = wait.ticket, None

@@ -20,7 +20,7 @@ from forebay._tenancy.urls import Address
 if TYPE_CHECKING:
     from forebay._proxy.group import Group
 
-_FIND_DATABASE = b"SELECT FROM pg_catalog.pg_database WHERE datname = $1"
+_FIND_DATABASE = b"SELECT FROM pg_catalog.pg_database WHERE datname OPERATOR(pg_catalog.=) $1"
 
 
 class WireLink(SocketLink):

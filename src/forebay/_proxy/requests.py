@@ -64,7 +64,7 @@ def _query(client: Client, server: Server, message: bytes) -> bytes | None:
 def read_on(client: Client, server: Server, text: bytes) -> None:
     """More of a Query that is too long to hold."""
     text = client.text_so_far + text
-    client.suspect(server).names |= custom_names(text)
+    client.suspect(server).add_names(custom_names(text))
     client.text_so_far = text[-_OVERLAP:] if text[-1] else b""
 
 
@@ -245,7 +245,7 @@ def _heed(client: Client, server: Server, verdict: Verdict, values: bytes) -> by
         audit = client.suspect(server)
         audit.note(verdict)
         if verdict.sets and values:
-            audit.names |= custom_names(values)
+            audit.add_names(custom_names(values))
     return b""
 
 

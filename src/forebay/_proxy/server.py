@@ -37,6 +37,8 @@ Done = Callable[[Rows, WireError | None], None]
 IDLE, FAILED = b"IE"
 _ROW, _STATUS, _COPY_IN, _COMPLETE, _NOTIFICATION = b"DSGCA"
 _STREAMED = b"DdV"  # of any size, and never looked into
+_HELD_WHOLE = 1 << 20  # of a longer notice or error, only this much is held before it is passed on
+_MOST_KEPT = 16 << 20  # bytes in reply to an errand
 _CANCEL_TIMEOUT = 5.0
 _header = wire.HEADER.unpack_from
 
@@ -55,8 +57,8 @@ class Server(asyncio.Protocol):
         "group", "transport", "pid", "reported", "link", "slot", "client", "connected_at", "requested_at",
         "began_at", "settings", "dirty", "foreign", "indelible", "stamp", "audit", "scope", "prepared",
         "unnamed", "status", "expected", "unsynced", "midway", "copying", "copied", "cancels", "congested",
-        "broken", "lost", "remaining", "errand",
-        "_partial", "_needed", "_read", "_rows", "_error", "_tells", "_cancel",
+        "shifted", "broken", "lost", "remaining", "errand",
+        "_partial", "_needed", "_read", "_rows", "_error", "_tells", "_kept", "_cancel",
     )  # fmt: skip
 
     link: WireLink
@@ -75,6 +77,7 @@ class Server(asyncio.Protocol):
         self.foreign = False  # its sequences' last values may not be the present client's
         self.indelible = False  # it holds state that no reset clears
         self.stamp = 0  # equal to a client's if each was the other's last
+        self.shifted: dict[bytes, bytes | None] = {}  # earlier values of reported settings that have changed
         self.audit: Audit | None = None
         self.scope: object = None  # prepared statements are shared only within one
         self.prepared = Prepared(self)
@@ -98,6 +101,7 @@ class Server(asyncio.Protocol):
         self._rows: Rows = []
         self._error: WireError | None = None
         self._tells = False
+        self._kept = 0
         self._cancel = session.cancel
 
     @property
@@ -135,8 +139,8 @@ class Server(asyncio.Protocol):
         while at + 5 <= size:
             kind, length = _header(data, at)
             end = at + length + 1
-            if end > size and kind not in _STREAMED:
-                self._needed = length + 1
+            if end > size and kind not in _STREAMED and size - at < _HELD_WHOLE:
+                self._needed = min(length + 1, _HELD_WHOLE)
                 break
             if read[kind]:
                 if kind == READY:
@@ -207,7 +211,7 @@ class Server(asyncio.Protocol):
     def run(self, request: bytes, done: Done, *, tell: bool = False) -> None:
         """Send a request of the proxy's own. With `tell`, the client hears of changed settings."""
         self.errand, self._rows, self._error, self._tells = done, [], None, tell
-        self.unnamed = UNKNOWN_STATEMENT
+        self.unnamed, self._kept = UNKNOWN_STATEMENT, 0
         self.requested_at = monotonic()
         if self.copied:  # its reply marks where the client's replies end
             request = wire.close_statement(b"") + request
@@ -244,8 +248,10 @@ class Server(asyncio.Protocol):
         """What the client gets instead of this message, or None to pass it on."""
         expected = self.expected
         if kind == _STATUS:
-            self._note_status(body)
-            client.suspect(self).everything = True
+            name, value = wire.parse_parameter_status(body)
+            if self.shifted.setdefault(name, self.reported.get(name)) == value:
+                del self.shifted[name]  # as at the end of a SET LOCAL
+            self.reported[name], self.scope = value, object()
         elif kind == _COPY_IN:
             self._begin_copy()
         elif kind == _COMPLETE:
@@ -315,10 +321,6 @@ class Server(asyncio.Protocol):
         elif expected[0].kind == READY:
             expected.popleft()
 
-    def _note_status(self, body: bytes) -> None:
-        name, value = wire.parse_parameter_status(body)
-        self.reported[name] = value
-
     def _keep(self, data: bytes) -> None:
         """Read what comes during an errand, or while there is no client."""
         if self.remaining:  # its client left in the middle of a row, so it is being closed
@@ -330,9 +332,10 @@ class Server(asyncio.Protocol):
             if self.copied and self.errand is not None:
                 passed = self.copied = kind != CLOSED
             elif kind == _STATUS:
-                self._note_status(body)
+                self.reported.update([wire.parse_parameter_status(body)])
             elif kind == _ROW and self.errand is not None:
                 self._rows.append(wire.parse_data_row(body))
+                self._kept += len(body)
             elif kind == ERROR:
                 self._error = WireError.parse(body)
                 if self.errand is None or b"\0VFATAL\0" in body:
@@ -351,3 +354,7 @@ class Server(asyncio.Protocol):
                 self.client.transport.write(wire.message(*message))
         if buffer:
             self._partial, self._needed = buffer, _header(buffer)[1] + 1 if len(buffer) >= 5 else 5
+        if self._kept + (self._needed if buffer else 0) > _MOST_KEPT:
+            self._error = WireError("54000", "the session's settings are too large for the proxy to carry")
+            self.broken = True
+            self.transport.abort()

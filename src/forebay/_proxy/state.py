@@ -23,6 +23,8 @@ _SET_LAST = {_AUTHORIZATION: 1, _ROLE: 2}  # they may give up the right to set t
 _SET_DIRECTLY = re.compile(rb"(application_name|client_encoding)=[ -\[\]-~]*")  # cheaper than a SELECT
 _OPTION_WORD = re.compile(rb"(?:\\.|[^\s\\])+", re.DOTALL)
 
+_MOST_NAMES, _LONGEST_NAME = 20_000, 200
+
 RESET_ALL = RESET.encode()
 RESET_BUT_STATEMENTS = RESET_ALL.replace(b"DEALLOCATE ALL;", b"")
 RESET_SEQUENCES = b"DISCARD SEQUENCES;"
@@ -140,7 +142,12 @@ class Audit:
     def note(self, verdict: Verdict) -> None:
         self.everything |= verdict.sets
         self.resets |= verdict.resets
-        self.names |= verdict.names
+        self.add_names(verdict.names)
+
+    def add_names(self, names: frozenset[bytes]) -> None:
+        self.names |= {name for name in names if len(name) <= _LONGEST_NAME}
+        if len(self.names) > _MOST_NAMES:
+            raise WireError("54000", f"a transaction may name {_MOST_NAMES:,} custom settings")
 
     def merge(self, other: Audit) -> None:
         self.note(Verdict(sets=other.everything, resets=other.resets, names=frozenset(other.names)))

@@ -37,7 +37,8 @@ def check_holder(client: Client, server: Server, rules: Rules, now: float) -> No
 def _has_only_prepared(client: Client, server: Server) -> bool:
     if not server.unsynced or server.status != IDLE or server.expected or server.errand or server.cancels:
         return False
-    return not (client.executed or client.skipping or client.remaining or client.keeps_server)
+    midway = client.executed or client.skipping or client.remaining or server.remaining
+    return not (midway or client.keeps_server)
 
 
 def check_errand(server: Server, limit: float, now: float) -> None:
