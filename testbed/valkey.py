@@ -43,7 +43,7 @@ class _Sentinel(Valkey):
     def _prepare(self):
         lines = [
             f"monitor {SERVICE} {HOST} {self._primary.port} 1",
-            f"down-after-milliseconds {SERVICE} 1000",
+            f"down-after-milliseconds {SERVICE} 30000",
         ]
         self._write("sentinel.conf", "".join(f"sentinel {line}\n" for line in lines))
 

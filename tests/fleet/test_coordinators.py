@@ -1,10 +1,10 @@
 """Valkey that stops, forgets, fails over and moves its keys, under pools that the server holds to account."""
 
-import shutil
-import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from uuid import uuid4
 
 import pytest
+import redis
 
 import forebay
 import testbed
@@ -56,7 +56,7 @@ def test_in_an_outage_holders_serve_nobody_grows_and_an_empty_restart_grants_not
         holder, newcomer = (pool_of(db, hasty(valkey.url(), 3, CAREFUL)) for _ in range(2))
         holder.execute("select 1")
         valkey.stop(crash=True)
-        eventually(lambda: "this pool keeps to 1 connections" in caplog.text, SOON)
+        eventually(lambda: "this pool keeps to a share of 1" in caplog.text, SOON)
         with holding(holder, 1):
             assert "coordinator is out of reach" in gets_nothing(holder)
         assert "has 0 of the fleet's 3" in gets_nothing(newcomer)
@@ -76,7 +76,7 @@ def test_a_process_that_is_cut_off_keeps_its_share(database, pool_of, valkey, ca
         near = pool_of(db, hasty(valkey.url(), 2, name="partition"))
         with holding(far, 2):
             relay.hold()
-            gets_nothing(near, 2 * HASTY.gone + 0.5)
+            gets_nothing(near, HASTY.gone + 0.8)
         far.execute("select 1")
         relay.resume()
         near.execute("select 1")
@@ -85,8 +85,9 @@ def test_a_process_that_is_cut_off_keeps_its_share(database, pool_of, valkey, ca
 
 def test_sentinel_fails_over_to_a_stale_replica(database, pool_of):
     db = database(3)
-    with ValkeySentinel() as group:
-        fleet = hasty(group.url(), 3, CAREFUL)
+    with ValkeySentinel() as group, testbed.Relay(group.sentinel.port) as down:
+        down.refuse()
+        fleet = hasty(group.url().replace("://", f"://127.0.0.1:{down.port},"), 3, CAREFUL)
         holder, newcomer = pool_of(db, fleet), pool_of(db, fleet)
         with holding(holder, 1):
             key = group.primary.call("KEYS", "*")[0]
@@ -114,33 +115,50 @@ def test_a_cluster_is_followed_to_the_node_that_has_the_key(database, pool_of):
     assert db.refusals() == 0
 
 
-def test_a_deal_is_void_once_another_has_begun(valkey, stack):
-    fleet = hasty(valkey.url(), 4, name="races")
-    slow, quick = (fleet._connect(name) for name in "ab")
-    stack.callback(slow.close), stack.callback(quick.close)
-    post = Post("host", 1, 4, 1.0, 60.0, Usage(0, 1, 4, 4, 4), 0, 0, "", 0, 0)
-    has_table, go_on, replies = threading.Event(), threading.Event(), []
-    deal = slow._deal
-    slow._deal = lambda *table: has_table.set() or (go_on.wait() and deal(*table))
-    thread = threading.Thread(target=lambda: replies.append(slow.exchange(post)))
-    thread.start()
-    has_table.wait()
-    assert eventually(lambda: quick.exchange(post).share, SOON) == 2
-    go_on.set()
-    thread.join()
-    assert replies[0].share == 0
+POST = Post("host", 1, 4, 1.0, 60.0, Usage(0, 1, 4, 4, 4), 0, 0, "", 0, 0)
+
+
+@pytest.fixture
+def lines(valkey, stack):
+    """Two members' lines to one fleet, without their threads."""
+    fleet = hasty(valkey.url(), 4, HASTY._replace(heartbeat=SOON), name=uuid4().hex)
+    return [stack.enter_context(closing(fleet._connect(name))) for name in "ab"]
+
+
+def deal_interrupted(dealer, meanwhile):
+    """Have something happen between the dealer's reading of the table and its commit."""
+    deal, replies = dealer._deal, []
+    dealer._deal = lambda *table: (meanwhile(), replies.append(deal(*table)))
+    eventually(lambda: dealer.exchange(POST) and replies, SOON)
+    return replies[0]
+
+
+def test_a_deal_is_void_once_another_has_begun(lines):
+    slow, quick = lines
+    reply = deal_interrupted(slow, lambda: eventually(lambda: quick.exchange(POST).share == 2, SOON))
+    assert reply.share == 0
+
+
+def test_a_deal_is_void_if_a_member_that_it_drops_has_just_been_heard(lines):
+    dealer, late = lines
+    brief = POST._replace(lease=0.0)
+    assert late.exchange(brief).share == 4
+    assert deal_interrupted(dealer, lambda: late.exchange(brief)).share == 0
+    assert "b" in dealer.table().members
 
 
 def test_a_login_works_and_its_password_shows_nowhere(database, pool_of, caplog):
     db = database(2)
     caplog.set_level("DEBUG")
-    with testbed.Valkey("--requirepass", "s3cr@t") as valkey:
-        fleet = hasty(f"redis://:s3cr%40t@127.0.0.1:{valkey.port}/2", 2)
+    rights = "+@scripting +@hash +@pubsub +@connection +info +time +del +expire"
+    login = ["--user", "shop", "on", ">s3cr@t", "~{forebay:fleet:1:*", "&{forebay:fleet:1:*", *rights.split()]
+    with testbed.Valkey(*login) as valkey:
+        fleet = hasty(f"redis://shop:s3cr%40t@127.0.0.1:{valkey.port}/2", 2)
         pool_of(db, fleet).execute("select 1")
-        wrong = pool_of(db, hasty(f"redis://:s3crxt@127.0.0.1:{valkey.port}", 2))
+        wrong = pool_of(db, hasty(f"redis://shop:s3crxt@127.0.0.1:{valkey.port}", 2))
         shown = [gets_nothing(wrong), survey(fleet, reports=True, wait=SOON), fleet, vars(fleet._place)]
         eventually(lambda: "AuthenticationError" in caplog.text, SOON)
-        with testbed.valkey.redis.Redis(port=valkey.port, host="127.0.0.1", db=2, password="s3cr@t") as admin:
+        with redis.from_url(valkey.url(2)) as admin:
             stored = {key: admin.hgetall(key) for key in admin.scan_iter()}
     assert all(key.startswith(b"{forebay:fleet:1:default:") for key in stored)
     assert "s3cr" not in repr([shown, stored, caplog.text])
@@ -160,7 +178,7 @@ def test_the_local_directory_is_private(database, pool_of, local, tmp_path, capl
 def test_members_come_back_when_the_local_directory_is_removed(database, pool_of, local, tmp_path):
     db, fleet = database(2), hasty(local, 2)
     with holding(pool_of(db, fleet), 2):
-        shutil.rmtree(tmp_path / next(tmp_path.iterdir()).name, ignore_errors=True)
+        next(tmp_path.iterdir()).rename(tmp_path / "removed")
         registered(fleet, 1)
         gets_nothing(pool_of(db, fleet))
     assert db.refusals() == 0

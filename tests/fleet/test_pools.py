@@ -57,7 +57,8 @@ async def test_mongodb_monitors_are_within_the_budget(mongo, local, kind):
         async with pool.connection() as database:
             return await database.command("ping")
 
-    with mongo.members[0].client(username="root", password=mongo.passwords["app"], maxPoolSize=1) as root:
+    login = {"username": "root", "password": mongo.passwords["app"]}
+    with mongo.members[0].client(**login, maxPoolSize=1) as root:
 
         def connections():
             return root.admin.command("serverStatus")["connections"]["current"]

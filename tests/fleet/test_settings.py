@@ -79,6 +79,7 @@ def test_a_bad_argument_is_named(arguments):
         "redis://:1?secret@cache",
         "redis://:secret@cache?colour=red",
         "redis+sentinel://:secret@one,two",
+        "rediss://:secret@cache?ssl_cert_reqs=perhaps",
         "file://[secret",
         "file://relative",
     ],

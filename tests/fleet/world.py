@@ -128,7 +128,8 @@ class World:
             self.store.subscribed.discard(process.name)
 
     def soon(self, action, *args, after=0.0):
-        delay = after + self.random.expovariate(1 / 0.002)
+        is_late = self.random.random() < self.loss
+        delay = after + (self.random.uniform(0, 0.5) if is_late else self.random.expovariate(1 / 0.002))
         heapq.heappush(self._events, (self.now + delay, next(self._numbers), action, args))
 
     def run(self, seconds):

@@ -160,7 +160,7 @@ class Member:
         self._holder.allow(self.stake.allowance)
         self._post_at = monotonic() + _RETRY_EVERY * _random.uniform(0.5, 1.0)
         if was_in_touch:
-            message = "%s; until its coordinator answers, this pool keeps to %d connections"
+            message = "%s; until its coordinator answers, this pool keeps to a share of %d"
             self._log(logging.WARNING, message, error, self.stake.allowance)
 
     def _log(self, level: int, message: str, *args: object) -> None:

@@ -28,7 +28,9 @@ class RedisPlace:
         try:
             self._url = Secret(url if url.startswith("unix:") else self._take_apart(url))
             self.connection(self.nodes[0] if self.nodes else None)
-        except (ValueError, TypeError, AttributeError):
+        except ConfigError:
+            raise
+        except Exception:
             pass  # the error may quote the URL, so it must not become our context
         else:
             return
@@ -38,6 +40,7 @@ class RedisPlace:
         """One that is not yet open."""
         arguments = connection_arguments(self._url, _TIMEOUT)
         arguments["health_check_interval"] = 0
+        arguments.pop("timeout", None)  # a pool's, in a URL that other programs share
         import redis
 
         login = {name: arguments.pop(f"sentinel_{name}", None) for name in ("username", "password")}
@@ -75,13 +78,18 @@ class Finder:
         self.in_cluster = False
 
     def primary(self) -> Node | None:
-        try:
-            return self._ask_sentinel() if self._place.service else self._ask_server()
-        except BaseException:
-            self.close()
-            raise
+        return self._ask_sentinel() if self._place.service else self._ask_server()
 
-    def close(self) -> None:
+    def search(self) -> Node | None:
+        """As `primary`, going on to the URL's other nodes."""
+        for _ in self._place.nodes[1:]:
+            try:
+                return self.primary()
+            except Exception:
+                self.pass_on()
+        return self.primary()
+
+    def pass_on(self) -> None:
         self._nodes.rotate(-1)
         if self.sentinel is not None:
             self.sentinel.disconnect()

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from hashlib import sha1
 from time import monotonic
@@ -35,7 +35,7 @@ class RedisCoordinator:
         self._key = f"{{{prefix}{place.connection(None).db}}}"
         self._finder = Finder(place, self._key)
         self._node: Node | None = None
-        self._found_at = 0.0
+        self._ask_again_at = 0.0
         self._commands: Any = None
         self._news: Any = None
         self._subscribed = self._awaits_pong = False
@@ -96,7 +96,7 @@ class RedisCoordinator:
 
     def close(self) -> None:
         self._hang_up()
-        self._finder.close()
+        self._finder.pass_on()
         if self._news is not None:
             self._news.disconnect()
 
@@ -154,30 +154,31 @@ class RedisCoordinator:
         try:
             self._follow_sentinel()
             if self._commands is None:
-                self._node, self._found_at = self._finder.primary(), monotonic()
+                self._node = self._finder.search()
                 self._commands = self._place.connection(self._node)
             if subscribe and not self._subscribed:
                 self._subscribe()
             yield
         except (self._errors.RedisError, OSError, ConfigError) as error:
             self._hang_up()
-            self._finder.close()
-            # A failed connect names the host. A refused command says what the login lacks.
+            self._finder.pass_on()
+            # A refused command says what the login lacks, but an unknown AUTH is quoted with its password.
             is_telling = isinstance(error, self._errors.ResponseError | ConfigError)
-            detail = f": {error}" if is_telling else ""
-            raise Unavailable(f"Redis failed with {type(error).__name__}{detail}") from error
+            detail = f": {error}".partition("with args")[0] if is_telling else ""
+            raise Unavailable(f"Redis failed with {type(error).__name__}{detail}") from None
 
     def _follow_sentinel(self) -> None:
         """A replaced primary goes on answering for a while, as if nothing had happened."""
-        if (
-            self._place.service
-            and self._commands
-            and monotonic() - self._found_at > self._timing.heartbeat / 2
-        ):
-            with suppress(self._errors.RedisError, OSError, ConfigError):
-                if self._finder.primary() != self._node:
-                    self._hang_up()
-            self._found_at = monotonic()
+        if not self._place.service or self._commands is None or monotonic() < self._ask_again_at:
+            return
+        try:
+            has_moved, pause = self._finder.primary() != self._node, 0.5
+        except (self._errors.RedisError, OSError, ConfigError):
+            has_moved, pause = False, 1.5
+            self._finder.pass_on()
+        self._ask_again_at = monotonic() + pause * self._timing.heartbeat
+        if has_moved:
+            self._hang_up()
 
     def _subscribe(self) -> None:
         fresh = self._place.connection(self._node)

@@ -116,8 +116,13 @@ class Seat:
     def _follow_up(self, engine: Engine) -> None:
         """Waking and jobs belong on the pool's event loop, which may be busy or may have stopped."""
         scheduler = engine.scheduler
-        if (scheduler.woken or scheduler.jobs or scheduler.wake_at < engine.alarm_at) and not engine.deferred:
-            engine.administer(lambda: engine.apply(lambda *_: None))
+        has_work = scheduler.woken or scheduler.jobs or scheduler.wake_at < engine.alarm_at
+        if has_work and self._catch_up not in list(engine.deferred):
+            engine.administer(self._catch_up)
+
+    def _catch_up(self) -> None:
+        if (engine := self._engine()) is not None:
+            engine.apply(lambda *_: None)
 
     def _usage(self, engine: Engine, now: float) -> Usage:
         scheduler = engine.scheduler
