@@ -91,7 +91,7 @@ def noisy_tenant(evidence: Evidence) -> Iterator[Verdict]:
         return
     if not delayed and 2 * holding < limits.capacity * 0.8:
         return
-    cap = max(1, limits.capacity // (2 if len(others) == 1 else 3))
+    cap = max(1, min(limits.tenant_cap - 1, ceil(limits.capacity / (2 if len(others) == 1 else 3))))
     site = max(evidence.loads.values(), key=lambda load: load.held).usage
     harm = f"{counted(delayed, 'request')} of other tenants waited" if delayed else "its own requests queue"
     yield Verdict(
@@ -134,7 +134,7 @@ def tenant_sweep(evidence: Evidence) -> Iterator[Verdict]:
             "tenant-sweep",
             f"{who} visited {visited:,} of the {active:,} active tenants.{cost}",
             "If it looks for one tenant, ask pool.owner_index(), which visits 1. If it must visit all, use "
-            f"pool.each_tenant(), which takes at most {report.limits.background_lane} connections at once.",
+            f"pool.each_tenant(), which takes at most {report.limits.background_lane} of the connections.",
             "An index must be kept up to date, and a bounded sweep takes longer.",
             {"visited": visited, "active_tenants": active, "evictions": evictions, **evidence.suffering()},
             site=site.name,
@@ -180,6 +180,9 @@ def tenant_churn(evidence: Evidence) -> Iterator[Verdict]:
     leases = recent.hold.count - sum(site.background for site in recent.sites)
     # A sweep evicts once for each tenant that it visits, and that is not the traffic's doing.
     swept = sum(site.leases if _sweeps(evidence, site) else site.background for site in recent.sites)
+    alone = sum(site.tenants > 0 for site in recent.sites) == 1 and not recent.sites[0].tenants_a_request
+    if alone and recent.sites[0].leases > recent.sites[0].tenants:  # going round again, it may be either
+        swept = sum(site.background for site in recent.sites)
     evictions = recent.counts.evictions - swept
     cold = min(1.0, evictions / max(1, leases))
     least = {"resident": 2.0, "cold starts": 0.03, "thrashing": 0.01}[report.regime]

@@ -106,7 +106,7 @@ class Evidence:
         waits = self.queueing
         return {
             "delayed": waits.delayed,
-            "mean_wait": waits.seconds / (waits.delayed or waits.count or 1),
+            "mean_wait": waits.delay / (waits.delayed or 1),
             "timeouts": waits.timeouts,
             "shed": waits.shed,
         }
@@ -115,18 +115,16 @@ class Evidence:
         waits, strained = self.queueing, self.strained
         if self.refused:
             return True
-        if strained.seconds < _LEAST_STRAIN or waits.seconds < _LEAST_WAITED or not waits.delayed:
+        if strained.seconds < _LEAST_STRAIN or waits.delay < _LEAST_WAITED or not waits.delayed:
             return False
-        mean = waits.seconds / waits.delayed
+        mean = waits.delay / waits.delayed
         if mean >= _VERY_LONG_WAIT:
             return True
         # Shorter waits count if they are common, and long next to the work that they wait for.
-        common = waits.delayed >= self.report.recent.wait.count / 100 or waits.seconds >= 10 * _LEAST_WAITED
+        common = waits.delayed >= self.report.recent.wait.count / 100 or waits.delay >= 10 * _LEAST_WAITED
         if mean >= _LONG_WAIT:
-            return common and waits.seconds >= MATERIAL * strained.hold.sum
-        return (
-            common and waits.seconds >= 0.75 * strained.hold.sum and 2 * waits.delayed >= strained.wait.count
-        )
+            return common and waits.delay >= MATERIAL * strained.hold.sum
+        return common and waits.delay >= 0.75 * strained.hold.sum and 2 * waits.delayed >= strained.wait.count
 
     def _is_leaked(self, holder: Holder, *, piled: bool) -> bool:
         """No lease can be proved lost. The weaker the sign that its owner has left, the longer we wait."""

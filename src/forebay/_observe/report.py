@@ -100,6 +100,7 @@ class Waits:
     count: int = 0
     seconds: float = 0.0
     delayed: int = 0
+    delay: float = 0.0  # of `seconds`, the part of those delayed
     timeouts: int = 0
     shed: int = 0
 

@@ -113,4 +113,6 @@ def describe(holders: tuple[Holders, ...], most: int = 3) -> str:
 
 
 def duration(seconds: float) -> str:
+    if 0.00005 <= seconds < 0.00095:
+        return f"{seconds * 1000:.1f} ms"
     return f"{seconds:.1f} s" if seconds >= 0.9995 else f"{seconds * 1000:.0f} ms"

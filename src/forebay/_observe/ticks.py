@@ -155,11 +155,13 @@ def _add_waits(waits: list[Wait], sites: _Accounts, tenants: _Accounts) -> tuple
     for wait in waits:
         alike = wait.alike or ()
         seconds = wait.seconds + sum(alike)
-        delayed = wait.delayed + sum(map(NOTICEABLE.__le__, alike))
+        delays = [each for each in alike if each >= NOTICEABLE] + [wait.seconds] * wait.delayed
+        delayed = len(delays)
         cause = causes[wait.cause]
         cause["count"] += 1 + len(alike)
         cause["seconds"] += seconds
         cause["delayed"] += delayed
+        cause["delay"] += sum(delays)
         cause["timeouts"] += wait.refusal == "timeout"
         cause["shed"] += wait.refusal == "shed"
         for account in (wait.tenant and tenants[wait.tenant], wait.site and sites[wait.site.name]):
