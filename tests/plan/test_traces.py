@@ -111,6 +111,7 @@ def test_an_export_reads_like_the_clean_file(planner, export):
         ("time,tenant\n2027-01-04,a", 2, "no time of day"),
         ("time,tenant\n13:26:02,a", 2, "no date"),
         ("time,tenant\n2027-02-30 13:26:02,a", 2, "not a date"),
+        (f"time,tenant\nJan 4 2027 10:00 1:{'9' * 40},a", 2, "not a date"),
         ("time,tenant\n1e400,a", 2, "out of range"),
         ("time,tenant\n1.799E+12,a", 2, "rounded"),
         ("time,tenant\n01/02/2027 10:00,a\n01/02/2027 10:01,a", 2, "--date-order"),

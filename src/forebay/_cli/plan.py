@@ -150,12 +150,12 @@ def _show(report: Report) -> None:
     from rich.table import Table
 
     from forebay._cli.text import literal
+    from forebay._plan.demand import TIMES
     from forebay._plan.sections import sections, verdict
 
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = max(console.width, 120)
-    # Where the output's encoding lacks a character, that is no reason to lose the report.
     with console.capture() as capture:
         console.print(literal(verdict(report), "bold green" if report.fits else "bold red"))
         for section in sections(report):
@@ -176,4 +176,6 @@ def _show(report: Report) -> None:
             for note in section.notes:
                 console.print(literal(note, "dim"))
     text = "\n".join(line.rstrip() for line in capture.get().splitlines()).replace("\n\n\n", "\n\n")
+    if not console.encoding.startswith("utf"):
+        text = text.replace(TIMES, "x")
     click.echo(text.encode(console.encoding, "replace").decode(console.encoding))

@@ -53,7 +53,7 @@ class Numbers:
                 return float(text)
             except ValueError:
                 pass
-        text = re.sub(r"['\u2019\s]", "", text) if not text.isdigit() else text
+        text = re.sub(r"['\u2019\s]", "", text) if not text.isdecimal() else text
         last = text[max(text.rfind(","), text.rfind("."))]
         if last not in ",.":
             return float(text)
@@ -88,13 +88,13 @@ class Durations:
         if clock := ":" in text and _CLOCK.fullmatch(text):
             number, unit = _past_the_hour(clock) / MICRO + int(clock[1]) * 3600, 1.0
         else:
-            if not text[-1].isdigit():
+            if not text[-1].isdecimal():
                 try:
                     text, own_unit = split_unit(text)
                 except ValueError:
                     own_unit = None
                 unit = own_unit or unit
-            if not text.isdigit() and not _NUMBER.fullmatch(text):
+            if not text.isdecimal() and not _NUMBER.fullmatch(text):
                 raise ValueError('it is not a number; write it as 0.012 or "12ms", or leave it empty')
             number = self._numbers.read(text)
         if unit is None:
@@ -154,7 +154,7 @@ class Times:
 
     def _from_number(self, text: str) -> int:
         self._in_zone("")
-        number = int(text) if text.isdigit() and len(text) < 30 else self._numbers.read(text)
+        number = int(text) if text.isdecimal() and len(text) < 30 else self._numbers.read(text)
         if number >= 1e9 and "E" in text and len(text.partition("E")[0]) < 11:
             raise ValueError("a spreadsheet has rounded it; export the column as whole numbers or as text")
         unit = self._unit
@@ -183,7 +183,7 @@ class Times:
         """The start of the hour, and how much later it is if the day comes first."""
         # dateutil gives GMT+1 the POSIX meaning, an hour behind, which no export means.
         rest = re.sub(r"(?:GMT|UTC)(?=[+-])|\(.*\)|\[.*\]", "", rest)
-        text = f"{date.rstrip('T_ ') if date[-2:-1].isdigit() else date} {hour}:00:00 {rest}"
+        text = f"{date.rstrip('T_ ') if date[-2:-1].isdecimal() else date} {hour}:00:00 {rest}"
         numeric = _NUMERIC_DATE.search(date + " " + rest)
         if numeric is None:
             return self._parse(text, day_first=False), 0
@@ -214,7 +214,7 @@ class Times:
         try:
             moment = parser.parse(text, default=_NO_DATE, dayfirst=day_first, tzinfos=zone_of)
             start = (moment - _EPOCH) // _TICK
-        except (ValueError, OverflowError):
+        except (ValueError, ArithmeticError):
             raise ValueError(f"it is not a date that is known here; {_SPELL_TIME}") from None
         if not re.search(r"\d", re.sub(r"\d+:00:00|[+-]\d\d:?\d\d\s*$", "", text)):
             raise ValueError(f"it has no date; {_SPELL_TIME}")

@@ -16,6 +16,7 @@ _PRECISION = 1.05
 _SHORTEST, _USUAL, _LONGEST = 3000, 8000, 48_000  # requests in a trial
 _LENGTH_IN_WAITS = 4  # a shorter trial is a burst, which a pool can absorb at any rate
 _EFFORT = 1_300_000  # in the units of `World.effort`
+_LONG_WORKLOAD = 200_000  # has taken long enough to read and replay
 _MOST_WARMED = 5000
 
 
@@ -48,10 +49,11 @@ class Search:
         `ceiling` is a rate that cannot be passed. The result is 0 if even a ten-thousandth of it fails.
         """
         trials: list[Trial] = []
+        allowed = _EFFORT / 2 if len(self.load.times) > _LONG_WORKLOAD else _EFFORT
         held, failed, step = 0.0, ceiling, _PRECISION**4
         while failed > max(held * _PRECISION, ceiling / 10_000):
-            if self.effort > _EFFORT and failed < held * _PRECISION**4:
-                break
+            if self.effort > allowed and failed < held * _PRECISION**4:
+                return sqrt(held * failed), sorted(trials)
             rate = sqrt(held * failed) if held else failed / step
             step = min(4.0, step**3)
             trials.append(self._judge(rate))
