@@ -28,20 +28,33 @@ _QUIET = {"log_connections": 0, "log_disconnections": 0, "server_tls_sslmode": "
 _MEGABYTES = 200
 
 
+class _Caching(Asyncpg):
+    """asyncpg with its default statement cache, which PgBouncer before 1.21 cannot serve."""
+
+    def open(self, url, size, statement_cache_size, **options):
+        return super().open(url, size, **options)
+
+
 async def headline(lab):
-    """Both run at each pool size, and the one that suits PgBouncer best is reported."""
-    title = "Through a proxy: 163 databases, 30 sockets, Zipf 1.0, asyncpg"
-    workload = replace(churn.BENCHMARKS["headline"], title=title, target=at_least(4), peer_start=300)
-    workload = replace(workload, forebay_start=1500, seconds=3)
-    tenants, lines = tenant_names(workload.tenants), []
+    """PgBouncer's best pool size is found first, and forebay then gets that file."""
+    title = "Through a proxy: 163 databases, 30 sockets, Zipf 1.0, asyncpg without its statement cache"
+    workload = replace(churn.BENCHMARKS["headline"], forebay_start=1800, seconds=3)
+    tenants, peer_rates = tenant_names(workload.tenants), {}
     lab.databases(tenants)
+
+    async def rate(name, driver, size):
+        contestant = partial(pgbouncer, driver, lab, tenants, churn.BUDGET, size, 0, PROGRAMS[name])
+        line = await workload._race(lab, lab.postgres, tenants, {name: {f"pool size {size}": contestant}})
+        figure = re.match(r"[\d,.]+", line.figures[name])[0]
+        return float(figure.replace(",", ""))
+
     for size in workload.pgbouncer_sizes:
-        contestant = partial(pgbouncer, Asyncpg(), lab, tenants, churn.BUDGET, size, 0)
-        contestants = {
-            name: {f"pool size {size}": partial(contestant, program)} for name, program in PROGRAMS.items()
-        }
-        lines.append(await workload._race(lab, lab.postgres, tenants, lab.chosen(contestants)))
-    return [max(lines, key=lambda line: line.values.get("PgBouncer", 0))]
+        peer_rates[size] = await rate("PgBouncer", Asyncpg(), size)
+    size, lines = max(peer_rates, key=peer_rates.get), []
+    for each, driver in [(title, Asyncpg()), ("The same, with the cache on for forebay alone", _Caching())]:
+        rates = {"forebay": await rate("forebay", driver, size), "PgBouncer": peer_rates[size]}
+        lines.append(compare(each, rates, "/s", at_least(4), remarks={"PgBouncer": f" (pool size {size})"}))
+    return lines
 
 
 def _pgbench(lab, *arguments):

@@ -33,9 +33,25 @@ def attach(client: Client, server: Server) -> bool:
     server.foreign = True
     if server.settings is client.settings and not (server.dirty or server.group.reads_sequences):
         return True
+    if (
+        server.settings is state.DEFAULTS
+        and client.settings is client.startup
+        and _suits_as_new(client, server)
+    ):
+        server.settings = client.settings
+        return True
     sql = preparation(server, client.settings)
     server.run(wire.query(sql), partial(_attached, client, server))
     return False
+
+
+def _suits_as_new(client: Client, server: Server) -> bool:
+    """Many drivers ask for nothing but the encoding that the server has anyway."""
+    if server.dirty or server.group.reads_sequences or client.settings.values.keys() != {state.ENCODING}:
+        return False
+    return client.settings.values[state.ENCODING].translate(None, b"'-").upper() == server.reported.get(
+        state.ENCODING
+    )
 
 
 def preparation(server: Server, settings: Settings) -> bytes:

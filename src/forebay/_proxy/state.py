@@ -17,7 +17,7 @@ from forebay._proxy.wire import WireError
 
 Rows = list[list[bytes | None]]
 
-APPLICATION = b"application_name"
+APPLICATION, ENCODING = b"application_name", b"client_encoding"
 _ROLE, _AUTHORIZATION = b"role", b"session_authorization"
 _SET_LAST = {_AUTHORIZATION: 1, _ROLE: 2}  # they may give up the right to set the others
 _SET_DIRECTLY = re.compile(rb"(application_name|client_encoding)=[ -\[\]-~]*")  # cheaper than a SELECT
