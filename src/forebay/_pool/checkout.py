@@ -51,7 +51,9 @@ async def acquire(lease: BaseLease, holder: int) -> None:
             pooled: Pooled = slot.payload
             now = monotonic()
             # A short delay in waking up is no cause for a check, which under load would only add to it.
-            needs_ping = pooled.needs_ping(slot.since if now - slot.since < _USUAL_WAKING else now)
+            needs_ping = now >= pooled.trusted_until and pooled.needs_ping(
+                slot.since if now - slot.since < _USUAL_WAKING else now
+            )
             ready = pooled.ready_for is slot.flow and not needs_ping
             first = site.waits.get(key)
             if first is not None and (first.cause is not wait.cause or ledger.grew_at > started):

@@ -159,10 +159,12 @@ class BaseLease:
                 if pooled.link.clocked:
                     tally.in_database += pooled.link.in_database(now)
                 pooled.site = None
-                if not engine.scheduler.release(slot, token, now, reason):
+                scheduler = engine.scheduler
+                if not scheduler.release(slot, token, now, reason):
                     engine.wake_waiters()
                     lock.release()
-                    engine.start_jobs()
+                    if scheduler.jobs or scheduler.supply.wake_at < engine.alarm_at:
+                        engine.start_jobs()
                     return
             lock.release()
         except BaseException:
