@@ -19,7 +19,7 @@ _DEFAULTS = {
     "auth_type": "scram-sha-256",
     "pool_mode": "transaction",
     "default_pool_size": 0,
-    "max_client_conn": 20_000,
+    "max_client_conn": 15_000,
     "log_connections": False,
     "log_disconnections": False,
 }
