@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import forebay
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload([__name__, "psycopg", "redis"])
+_context.set_forkserver_preload([__name__, "forebay._public", "psycopg", "redis"])
 
 
 class Worker:
