@@ -14,7 +14,7 @@ for name in ("asyncio", "concurrent.futures.thread", "logging", "random"):
     importlib.import_module(name)
 # Python's own hooks still run, or the interpreter itself might hang.
 with contextlib.nullcontext() if HOOKS else mock.patch("os.register_at_fork"):
-    import forebay
+    import forebay._public
 
 from tests.contract.programs import blocking  # noqa: E402
 from tests.contract.programs.blocking import IS_SQLITE, URL, enter, execute, leave, value, wait  # noqa: E402
