@@ -91,6 +91,14 @@ def test_a_fault_is_not_diluted_by_earlier_health_and_ends_with_the_window():
     assert world.report().total.hold.count == 4 * (5000 + 10 + 3500)
 
 
+def test_many_tiny_waits_do_not_make_a_few_short_ones_long():
+    world = World()
+    for number in range(10_000):
+        world.lease(0.0004, 0.0004, waited=0.0005 if number % 80 else 0.006)
+        world.advance(0.0001)
+    assert codes(world.report()) == []
+
+
 def test_a_small_pool_is_told_to_grow_only_as_far_as_the_server_has_room():
     world = World()
     world.run(2, held=0.01, in_database=0.01, waited=0.05)
