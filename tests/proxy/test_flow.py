@@ -1,5 +1,7 @@
 """COPY, cancelling, back-pressure, limits, and clients or servers that go away."""
 
+import socket
+import struct
 import threading
 
 import pytest
@@ -123,6 +125,18 @@ def test_a_client_may_leave_at_any_byte(narrow, raw):
         client.send(data[:length])
         client.close()
         assert other.ask(query("show work_mem"))[1:] == [("D", [b"4MB"]), ("C", b"SHOW\0"), ("Z", b"I")]
+
+
+def test_clients_that_reset_their_connections_disturb_nobody(wide, raw):
+    other = raw(wide)
+    for _ in range(10):
+        clients = [raw(wide) for _ in range(6)]
+        for client in clients:
+            client.send(query("select generate_series(1, 20000)"))
+        for client in clients:
+            client.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            client.close()
+        assert other.rows(query("select 1")) == [[b"1"]]
 
 
 def test_the_statement_of_a_client_that_leaves_is_stopped(narrow, raw, is_running):

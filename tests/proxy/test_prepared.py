@@ -76,6 +76,19 @@ async def test_asyncpg_hears_of_a_changed_result_type_on_any_socket(narrow):
         await conn.close()
 
 
+async def test_a_drivers_cache_does_not_carry_types_to_another_schema(narrow):
+    conn = await asyncpg.connect(narrow.url(DATABASE, USER))
+    try:
+        for schema, kind in (("whole", "int"), ("fractional", "float8")):
+            await conn.execute(
+                f"create schema {schema}; set search_path = {schema}; create table t (n {kind})"
+            )
+            await conn.execute("insert into t values ($1)", 1.5)
+        assert await conn.fetchval("select n from t") == 1.5
+    finally:
+        await conn.close()
+
+
 def test_a_statement_prepared_without_a_sync_frees_its_socket(narrow, raw):
     mine = raw(narrow)
     mine.send(parse("s", "select 1"), describe("s"), FLUSH)

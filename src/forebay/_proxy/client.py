@@ -198,7 +198,7 @@ class Client(asyncio.Protocol):
             if pieces or start or at < size:
                 data = b"".join((*pieces, data[start:at]))
             if data:
-                server.transport.write(data)
+                server.send(data)
                 link = server.link
                 if not link.running and (server.expected or server.unsynced):
                     if server.status == IDLE and not server.midway:
@@ -216,7 +216,7 @@ class Client(asyncio.Protocol):
 
     def _end(self, kind: int, length: int, unsent: bytes) -> None:
         if self.server is not None:
-            self.server.transport.write(unsent)
+            self.server.send(unsent)
         if kind == _TERMINATE:
             self.disconnect(None)
         elif kind not in HANDLERS:
@@ -232,15 +232,15 @@ class Client(asyncio.Protocol):
             if _has_second_request(data, at):  # which would run without the first: a BEGIN, perhaps
                 raise refusal
             self.skipping = kind not in (_QUERY, _CALL)
-            self.transport.write(refusal.response("ERROR") + (b"" if self.skipping else wire.READY))
+            self.send(refusal.response("ERROR") + (b"" if self.skipping else wire.READY))
         elif kind == _SYNC:
             self.skipping = False
-            self.transport.write(wire.READY)
+            self.send(wire.READY)
         elif kind == _CLOSE:
             if data[at + 5 : at + 6] == b"S":
                 self.statements.put(name := data[at + 6 : end - 1], None)
                 self.unnamed = self.unnamed if name else None
-            self.transport.write(_CLOSE_COMPLETE)
+            self.send(_CLOSE_COMPLETE)
 
     # From the pool and the server
 
@@ -325,6 +325,12 @@ class Client(asyncio.Protocol):
 
     # Flow and the end
 
+    def send(self, data: bytes) -> None:
+        try:
+            self.transport.write(data)
+        except RuntimeError:  # uvloop has closed the socket, and is about to say so
+            pass
+
     def pause_writing(self) -> None:
         self.stalled_since = monotonic()
         if self.server is not None and self.server.errand is None:
@@ -350,7 +356,7 @@ class Client(asyncio.Protocol):
         if error is not None:
             self.relay.note_disconnect(self, error)
             if self.server is None or not self.server.remaining:
-                self.transport.write(error.response())
+                self.send(error.response())
         self._leave()
         self.transport.close()
         if self.transport.get_write_buffer_size() or self.transport.get_extra_info("sslcontext"):

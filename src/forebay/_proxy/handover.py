@@ -91,7 +91,7 @@ def _attached(client: Client, server: Server, rows: Rows, error: WireError | Non
 def greet(client: Client, parameters: bytes) -> None:
     client.greeted = True
     name = wire.parameter_status(state.APPLICATION, client.startup.values.get(state.APPLICATION, b""))
-    client.transport.write(parameters + name + wire.message(b"K", client.key) + wire.READY)
+    client.send(parameters + name + wire.message(b"K", client.key) + wire.READY)
 
 
 def settle(client: Client, server: Server, now: float) -> None:

@@ -92,7 +92,7 @@ class WireLink(SocketLink):
     def hang_up(self) -> None:
         server = self.server
         if self.fault is None and not server.lost and not server.congested:
-            server.transport.write(wire.TERMINATE)
+            server.send(wire.TERMINATE)
             server.transport.close()
         else:
             server.transport.abort()

@@ -175,7 +175,7 @@ class Server(asyncio.Protocol):
         totals = self.group.totals
         totals.sent += len(data)
         totals.queries += answers
-        client.transport.write(data)
+        client.send(data)
         if client.blocked:
             client.resume()
         if expected and answers and not self.unsynced and all(reply is COPY_END for reply in expected):
@@ -205,6 +205,12 @@ class Server(asyncio.Protocol):
         elif self.slot is None:
             self.group.relay.lender.discard(self)
 
+    def send(self, data: bytes) -> None:
+        try:
+            self.transport.write(data)
+        except RuntimeError:  # uvloop has closed the socket, and is about to say so
+            pass
+
     def read_all(self, wanted: bool) -> None:
         self._read = _ALL_READ if wanted else _USUALLY_READ
 
@@ -216,7 +222,7 @@ class Server(asyncio.Protocol):
         if self.copied:  # its reply marks where the client's replies end
             request = wire.close_statement(b"") + request
         self.transport.resume_reading()
-        self.transport.write(request)
+        self.send(request)
 
     async def ask(self, request: bytes) -> Rows:
         if self.broken:
@@ -351,7 +357,7 @@ class Server(asyncio.Protocol):
                     self.data_received(bytes(buffer))
                 return
             if passed and self._tells and self.client is not None:
-                self.client.transport.write(wire.message(*message))
+                self.client.send(wire.message(*message))
         if buffer:
             self._partial, self._needed = buffer, _header(buffer)[1] + 1 if len(buffer) >= 5 else 5
         if self._kept + (self._needed if buffer else 0) > _MOST_KEPT:

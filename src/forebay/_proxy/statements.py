@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from forebay._proxy.client import Client
     from forebay._proxy.server import Server
 
-Shape = tuple[tuple[bytes, int, int], ...]
+Shape = tuple[bytes, tuple[tuple[bytes, int, int], ...]]  # the parameters' types, and the result's columns
 
 PREFIX = b"forebay:"
 MOST_BYTES = 32 * 1024 * 1024  # of one client's statements together
@@ -52,7 +52,14 @@ class Statement:
     verdict: Verdict | None
     serial: int
     size: int
-    shape: Shape | None = None  # its result's columns, once the client has been told them
+    # Once the client has been told its types:
+    shape: Shape | None = None
+    typed: bytes = b""  # the definition with the parameters' types spelt out
+    scope: object = None  # where that was
+
+    def key(self, scope: object) -> tuple[bytes, object]:
+        """Under the same settings it keeps its types. Under others they are inferred again, and compared."""
+        return (self.typed if scope is self.scope else self.definition), scope
 
 
 @dataclass(eq=False, slots=True)
@@ -125,7 +132,7 @@ class Prepared:
             self._expect(CLOSED, hidden=False, undo=partial(client.statements.put, name, statement))
 
     def find(self, statement: Statement) -> Copy | None:
-        key = (statement.definition, self._server.scope)
+        key = statement.key(self._server.scope)
         copy = self._copies.get(key)
         if copy is None or copy.serial < statement.serial:
             return None
@@ -136,7 +143,7 @@ class Prepared:
 
     def supply(self, statement: Statement) -> tuple[Copy | None, bytes]:
         """When `find` has failed. Without a copy, the client's message must wait if `barrier` is set."""
-        copy = self._copies.get((statement.definition, self._server.scope))
+        copy = self._copies.get(statement.key(self._server.scope))
         if copy is not None and copy.serial > statement.serial and copy.shape is not None:
             return None, self.refuse(_STALE)
         copy, messages = self._prepare(statement, None)
@@ -202,7 +209,7 @@ class Prepared:
     def _prepare(self, statement: Statement, undo: Callable[[], None] | None) -> tuple[Copy, bytes]:
         """With `undo`, this is the client's own Parse."""
         server, serial = self._server, next(_serials)
-        copy = Copy(b"%b%d" % (PREFIX, serial), (statement.definition, server.scope), serial)
+        copy = Copy(b"%b%d" % (PREFIX, serial), statement.key(server.scope), serial)
         self._file(copy)
         while len(self._copies) > max(1, server.group.relay.rules.max_prepared_statements):
             self._unwanted.append(self._copies.popitem(last=False)[1].name)
@@ -219,20 +226,20 @@ class Prepared:
         self._expect(PARSED, hidden=undo is None, undo=forget)
         server.group.totals.server_parses += 1
         closes = b"".join(map(wire.close_statement, unwanted))
-        return copy, closes + wire.parse(copy.name, statement.definition)
+        return copy, closes + wire.parse(copy.name, copy.key[0])
 
     def _describe(self, copy: Copy, statement: Statement | None) -> None:
         """With `statement`, the client has asked, and what it is told binds every later copy."""
         types: list[bytes] = []
 
         def described(body: bytes) -> None:
-            copy.shape = wire.column_types(body)
-            if statement is not None:
-                statement.shape = copy.shape
-                statement.definition = b"%b\0%b" % (statement.definition.partition(b"\0")[0], types[0])
+            copy.shape = types[0], wire.column_types(body)
+            if statement is not None and statement.shape is None:
+                statement.shape, statement.scope = copy.shape, copy.key[1]
+                statement.typed = b"%b\0%b" % (statement.definition.partition(b"\0")[0], types[0])
                 if self._copies.get(copy.key) is copy:
                     del self._copies[copy.key]
-                    copy.key = (statement.definition, copy.key[1])
+                    copy.key = statement.key(statement.scope)
                     self._file(copy)
 
         def parameters(body: bytes) -> None:
