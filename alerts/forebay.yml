@@ -13,12 +13,12 @@ groups:
           description: "{{ $value | humanize }} a second get no connection. `forebay doctor` says why."
 
       - alert: ForebayRequestsShed
-        expr: sum by (job, pool) (rate(forebay_shed_total[2m])) > 0
+        expr: sum by (job, pool) (rate(forebay_shed_total[2m]) + rate(forebay_gate_shed_total[2m])) > 0
         for: 3m
         labels:
           severity: critical
         annotations:
-          summary: "The queue of pool {{ $labels.pool }} in {{ $labels.job }} is full."
+          summary: "Requests of {{ $labels.job }} are shed by pool {{ $labels.pool }} or its middleware."
           description: "{{ $value | humanize }} requests a second are refused. `forebay doctor` says why."
 
       - alert: ForebayConnectsFail

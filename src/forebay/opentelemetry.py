@@ -1,14 +1,14 @@
 """Metrics for OpenTelemetry, under its names for database connection pools. Each process reports its own."""
 
 import atexit
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from importlib.metadata import version
 from weakref import WeakKeyDictionary
 
 from forebay._observe import live
-from forebay._observe.channel_counts import BOUNDS
+from forebay._observe.channel_counts import BOUNDS, label
 from forebay._observe.diagnosis import diagnose
 from forebay._observe.ledger import taps
 from forebay._observe.report import Report, merge
@@ -69,6 +69,7 @@ class _Instruments:
     """OpenTelemetry cannot remove an instrument, so these fall silent while they are not among the taps."""
 
     def __init__(self, provider: MeterProvider) -> None:
+        self._label = partial(label, known=[])
         meter = provider.get_meter("forebay", version("forebay"))
         level = meter.create_observable_up_down_counter
         level(f"{_PREFIX}count", [self._connections], "{connection}", "Open connections, by state.")
@@ -88,32 +89,35 @@ class _Instruments:
         }
 
     def __call__(self, pool: str, timing: str, durations: Sequence[float]) -> None:
-        record, attributes = self._histograms[timing].record, {_POOL: pool}
+        record, attributes = self._histograms[timing].record, {_POOL: self._label(pool)}
         for seconds in durations:
             record(seconds, attributes)
 
     def _reports(self) -> list[Report]:
         return live.reports() if self in taps else []
 
+    def _summed(self, values: Iterable[tuple[str, int]], **more: str) -> Iterator[Observation]:
+        sums = Counter[str]()
+        for pool, value in values:
+            sums[self._label(pool)] += value
+        return (Observation(value, {_POOL: name, **more}) for name, value in sums.items())
+
     def _level(self, read: Callable[[Report], int], options: CallbackOptions) -> Iterator[Observation]:
-        sums: defaultdict[str, int] = defaultdict(int)
-        for report in self._reports():
-            sums[report.name] += read(report)
-        return (Observation(value, {_POOL: name}) for name, value in sums.items())
+        return self._summed((report.name, read(report)) for report in self._reports())
 
     def _connections(self, options: CallbackOptions) -> Iterator[Observation]:
-        sums: defaultdict[tuple[str, str], int] = defaultdict(int)
-        for report in self._reports():
-            sums[report.name, "used"] += report.gauges.in_use
-            sums[report.name, "idle"] += report.gauges.idle
-        return (Observation(value, {_POOL: name, _STATE: state}) for (name, state), value in sums.items())
+        reports = self._reports()
+        yield from self._summed(((each.name, each.gauges.in_use) for each in reports), **{_STATE: "used"})
+        yield from self._summed(((each.name, each.gauges.idle) for each in reports), **{_STATE: "idle"})
 
     def _timeouts(self, options: CallbackOptions) -> Iterator[Observation]:
         totals = live.totals() if self in taps else {}
-        return (Observation(total.counts.timeouts, {_POOL: name}) for name, total in totals.items())
+        return self._summed((name, total.counts.timeouts) for name, total in totals.items())
 
     def _findings(self, options: CallbackOptions) -> Iterator[Observation]:
-        found = {(pool.name, finding.code) for pool in merge(self._reports()) for finding in diagnose(pool)}
+        found = {
+            (self._label(pool.name), each.code) for pool in merge(self._reports()) for each in diagnose(pool)
+        }
         return (Observation(1, {_POOL: name, "forebay.diagnosis.code": code}) for name, code in found)
 
 

@@ -10,9 +10,9 @@ from contextlib import suppress
 
 from forebay._errors import ConfigError
 from forebay._observe import channel, live
-from forebay._observe.channel_counts import BOUNDS, MICROSECONDS, Counts, counts
-from forebay._observe.channel_identity import master_of
-from forebay._observe.channel_ledger import OTHER_POOLS, Book, Ledger
+from forebay._observe.channel_counts import BOUNDS, MICROSECONDS, OTHER_POOLS, Counts, counts
+from forebay._observe.channel_identity import master_of, user_of
+from forebay._observe.channel_ledger import Book, Ledger
 from forebay._observe.channel_places import chosen_place
 from forebay._observe.channel_reader import call
 from forebay._observe.channel_survey import Process, findings_of
@@ -176,13 +176,18 @@ def _is_master() -> bool:
 
 def _hand_over() -> None:
     """At exit: a worker leaves its last counts to the others, and a master takes the ledger along."""
-    ledger = Ledger(channel.identity().service)
+    service = channel.identity().service
+    ledger, master = Ledger(service), master_of(service)
     with suppress(OSError):
-        if _is_master():
+        if master == os.getpid():
             if ledger.exists():
                 ledger.remove()
-        elif last := counts():
+            return
+        if last := counts():
             ledger.settle({channel.identity(): last})
+        # Nothing outlives process 1. The shell could not tell another user's master from one that has ended.
+        if master and master not in (1, _imported_by) and ledger.exists() and user_of(master) == os.geteuid():
+            ledger.remove_after(master)
 
 
 def _follow_celery() -> None:
@@ -191,6 +196,7 @@ def _follow_celery() -> None:
         signals.worker_process_shutdown.connect(lambda **_: _hand_over(), weak=False, dispatch_uid=__name__)
 
 
+_imported_by = os.getpid()
 atexit.register(_hand_over)
 os.register_at_fork(before=_follow_celery)
 # The children that `multiprocessing` forks run its finalizers, and not those of `atexit`.

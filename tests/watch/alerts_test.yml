@@ -9,6 +9,7 @@ tests:
       - {series: 'forebay_max_connections{job="shop",pool="db"}', values: 10x60}
       - {series: 'forebay_timeouts_total{job="shop",pool="db"}', values: 0x10 3x20 0x30}
       - {series: 'forebay_shed_total{job="shop",pool="db"}', values: 0x10 3x50}
+      - {series: 'forebay_gate_shed_total{job="shop",pool="db"}', values: 0x10 3x50}
       - {series: 'forebay_connect_failures_total{job="shop",pool="db"}', values: 0x10 3x50}
       - {series: 'forebay_wait_seconds_bucket{job="shop",pool="db",le="0.1"}', values: 0+999x60}
       - {series: 'forebay_wait_seconds_bucket{job="shop",pool="db",le="+Inf"}', values: 0+1000x60}
@@ -26,6 +27,9 @@ tests:
       - {series: 'forebay_timeouts_total{job="shop",instance="a",pool="db"}', values: 0+30x60}
       - {series: 'forebay_timeouts_total{job="shop",instance="b",pool="db"}', values: 0+60x60}
       - {series: 'forebay_shed_total{job="shop",instance="a",pool="db"}', values: 0+60x60}
+      - {series: 'forebay_gate_shed_total{job="shop",instance="a",pool="db"}', values: 0x60}
+      - {series: 'forebay_shed_total{job="gated",instance="a",pool="db"}', values: 0x60}
+      - {series: 'forebay_gate_shed_total{job="gated",instance="a",pool="db"}', values: 0+60x60}
       - {series: 'forebay_connect_failures_total{job="shop",instance="a",pool="db"}', values: 0+1x60}
       - {series: 'forebay_wait_seconds_bucket{job="shop",instance="a",pool="db",le="0.5"}', values: 0+98x60}
       - {series: 'forebay_wait_seconds_bucket{job="shop",instance="a",pool="db",le="1.0"}', values: 0+100x60}
@@ -39,7 +43,7 @@ tests:
         eval_time: 15m
         exp_samples:
           - {labels: '{alertname="ForebayRequestsTimeOut",severity="critical"}', value: 1}
-          - {labels: '{alertname="ForebayRequestsShed",severity="critical"}', value: 1}
+          - {labels: '{alertname="ForebayRequestsShed",severity="critical"}', value: 2}
           - {labels: '{alertname="ForebayConnectsFail",severity="critical"}', value: 1}
           - {labels: '{alertname="ForebayWaitsAreLong",severity="warning"}', value: 1}
           - {labels: '{alertname="ForebayHasAFinding",severity="warning"}', value: 1}

@@ -96,6 +96,18 @@ def test_a_short_program_exports_its_durations_at_exit(puppet):
     assert f"{PREFIX}use_time" in app.process.communicate()[0]
 
 
+def test_pool_names_are_bounded(telemetry, url):
+    with contextlib.ExitStack() as stack:
+        for number in range(110):
+            stack.enter_context(forebay.Pool(url, name=f"many-{number}")).execute("select 1", tenant="acme")
+        flush()
+        metrics = telemetry.reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
+    names = {point.attributes[f"{PREFIX}pool.name"] for each in metrics for point in each.data.data_points}
+    assert (len(names), "(other pools)" in names) == (101, True)
+    (budgets,) = [each.data.data_points for each in metrics if each.name == f"{PREFIX}max"]
+    assert sum(point.value for point in budgets) >= 1100
+
+
 def test_it_can_be_stopped_and_started_again(telemetry, url):
     uninstrument(telemetry.provider)
     with contextlib.closing(forebay.Pool(url, name=telemetry.pool)) as pool:

@@ -124,13 +124,16 @@ def test_any_worker_gives_the_totals_as_workers_come_and_go(launch, puppet, tmp_
     server.scrape()
 
 
-def test_a_lone_worker_that_is_recycled_loses_nothing(launch, tmp_path):
-    server = Gunicorn(launch, "--preload", "--max-requests=3")
+@pytest.mark.parametrize("loading", [["--preload"], []], ids=["in the master", "in each worker"])
+def test_a_lone_worker_that_is_recycled_loses_nothing_and_no_file_stays(launch, tmp_path, loading):
+    server = Gunicorn(launch, *loading, "--max-requests=3")
     assert len({server.work() for _ in range(7)}) == 3
     server.scrape()
     server.master.terminate()
     server.master.wait()
-    assert list(tmp_path.glob("tmp/*/*")) == []
+    if loading:
+        assert list(tmp_path.glob("tmp/*/*")) == []
+    eventually(lambda: not list(tmp_path.glob("tmp/*/*")))
 
 
 def test_workers_of_multiprocessing_count_when_ended_or_frozen(puppet):
@@ -142,6 +145,16 @@ def test_workers_of_multiprocessing_count_when_ended_or_frozen(puppet):
     app(f"import os; os.kill({worker}, signal.SIGSTOP); os.waitpid({worker}, os.WUNTRACED)")
     now = scraped(app, "timeout=0.05")
     assert (now[LEASES], now["forebay_workers", "silent"]) == (21, 1)
+
+
+def test_without_proc_a_service_is_a_process_group(puppet, tmp_path):
+    no_proc = "from forebay._observe import channel_identity; channel_identity._read = lambda *_: b''\n"
+    app, other = (puppet(no_proc + POOL + SCRAPER + WORKER) for _ in range(2))
+    app("hire(stay=False); hire(stay=True)")
+    now = scraped(app)
+    assert (now[LEASES], now["forebay_workers", "answering"], scraped(other)[LEASES]) == (21, 2, 1)
+    app.process.communicate()
+    assert list(tmp_path.glob("tmp/*/*")) == []
 
 
 def test_a_child_of_celery_hands_over_its_counts(puppet):

@@ -9,6 +9,7 @@ import fcntl
 import json
 import os
 import shutil
+import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -17,15 +18,17 @@ from dataclasses import asdict, dataclass, field
 from operator import add
 from pathlib import Path
 
-from forebay._observe.channel_counts import Counts
+from forebay._observe.channel_counts import Counts, label
 from forebay._observe.channel_identity import Identity, is_alive, master_of
 from forebay._observe.channel_places import private_directory
 
-OTHER_POOLS = "(other pools)"
-
-_MOST_POOLS = 100
 _PREFIX = "totals-1."  # with the version of the format
 _PATIENCE = 0.5  # with a worker that was frozen while it held the lock
+# It ignores the signal with which a service manager ends the master and all the rest, and ends just after.
+_REMOVE_AFTER = """
+trap "" TERM
+(while kill -0 "$1"; do [ -d "$2" ] && sleep 1 || exit; done; rm -rf "$2") &
+"""
 
 
 @dataclass(slots=True)
@@ -39,7 +42,7 @@ class Book:
         for worker, counts in seen.items():
             # One that has ended since it answered may be in the sum already.
             if worker.token in self.pids or is_alive(worker.pid):
-                bounded = _joined(add, ({self._label(pool): numbers} for pool, numbers in counts.items()))
+                bounded = _joined(add, ({label(pool, self.pools): each} for pool, each in counts.items()))
                 self.pids[worker.token] = worker.pid
                 self.counts[worker.token] = _joined(max, [self.counts.get(worker.token, {}), bounded])
         for token, pid in list(self.pids.items()):
@@ -49,11 +52,6 @@ class Book:
 
     def totals(self) -> Counts:
         return _joined(add, [self.ended, *self.counts.values()])
-
-    def _label(self, pool: str) -> str:
-        if pool not in self.pools and len(self.pools) < _MOST_POOLS:
-            self.pools.append(pool)
-        return pool if pool in self.pools else OTHER_POOLS
 
 
 class Ledger:
@@ -76,6 +74,22 @@ class Ledger:
 
     def remove(self) -> None:
         shutil.rmtree(self._directory(), ignore_errors=True)
+
+    def remove_after(self, master: int) -> None:
+        """One shell waits for the master's end, since a leaving worker cannot know if another follows."""
+        directory = self._directory()
+        with suppress(FileExistsError):
+            (directory / "watched").touch(exist_ok=False)
+            subprocess.run(
+                ["/bin/sh", "-c", _REMOVE_AFTER, "forebay-cleanup", str(master), directory],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                cwd="/",
+                env={"PATH": os.defpath},
+                start_new_session=True,
+                check=False,
+            )
 
     def _directory(self) -> Path:
         refusals = []
