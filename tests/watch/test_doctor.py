@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from forebay import _examine
+from forebay._examine import Examination, Table, Unseen
 from forebay._observe import channel_survey
 from forebay._observe.finding import Finding
 from testbed.waiting import eventually
@@ -117,6 +119,38 @@ def test_a_server_has_the_same_shape_and_its_statements_are_whole(postgres, colu
     statements = [line for advice in answer["server"]["advice"] for line in advice["statements"]]
     lines = forebay("doctor", *arguments, env={"COLUMNS": columns}).stdout.splitlines()
     assert {line.strip() for line in lines} & set(statements)
+
+
+def test_a_servers_text_has_one_census_and_no_empty_table_and_owns_up_to_blind_spots(monkeypatch):
+    tables = [
+        Table("Pools", ("database", "user"), []),
+        Table("Connections by user", ("user", "connections"), [("app", 7)], omitted=3),
+        Table("Connections by client", ("client", "connections"), [("web1", 9)]),
+    ]
+    found = Examination("PostgreSQL 18", "db:5432", 2.0, tables, unseen=[Unseen("Much", "Ask.")])
+    monkeypatch.setattr(_examine, "examine", lambda url, seconds: found)
+    lines = [" ".join(line.split()) for line in forebay("doctor", "postgresql://db").stdout.splitlines()]
+    assert [line for line in lines if line.strip("─-")][1:] == [
+        *("Connections", "by connections", "user app 7", "and 3 more", "client web1 9"),
+        *("Not seen", "Much. Ask.", "No findings in what could be seen."),
+    ]
+
+
+def test_a_fleet_that_holds_more_than_its_lowered_budget(puppet, tmp_path):
+    env = {"FOREBAY_FLEET_URL": f"file://{tmp_path}", "FOREBAY_FLEET_MAX_CONNECTIONS": "4"}
+    old = puppet(env=env)
+    old("leases = [pool.connection('acme') for _ in range(4)]; held = [each.__enter__() for each in leases]")
+    puppet("pass", env=env | {"FOREBAY_FLEET_MAX_CONNECTIONS": "2"}).send(
+        POOL.replace("name=", "acquire_timeout=60, name=")
+    )
+
+    def figures():
+        findings = doctor("--fleet", env["FOREBAY_FLEET_URL"])["findings"]
+        return [each["figures"] for each in findings if each["code"] == "fleet-over-budget"]
+
+    assert eventually(figures) == [{"held": 4, "max_connections": 2}]
+    old("for each in leases: each.__exit__(None, None, None)")
+    eventually(lambda: not figures())
 
 
 def test_a_fleet_is_seen_through_its_coordinator_alone(puppet, valkey, namespace):

@@ -11,9 +11,11 @@ import pytest
 from rich.console import Console
 
 from forebay._cli.text import literal, printable
+from forebay._cli.views import frame
 from forebay._cli.views.scene import Source, look
 from forebay._cli.views.terminal import Screen
 from forebay._observe.histogram import Histogram
+from forebay._observe.report import Usage
 from tests.watch.conftest import HOSTILE, POOL, forebay
 
 HERE = Source(None, None, 20)
@@ -73,6 +75,26 @@ def test_the_chart_shows_each_interval_and_not_the_past(puppet):
         screen.update(scene)
     ((_, *later),) = screen._history.waits.values()
     assert later == [pytest.approx(0.01, rel=0.1), None, pytest.approx(1.0, rel=0.1)]
+
+
+def test_a_lease_that_never_ends_has_its_share_and_failed_waits_make_no_mean(puppet):
+    puppet(POOL + "; lease = pool.connection('globex'); conn = lease.__enter__()")
+    scene = look(HERE)
+    (patient,) = scene.patients
+    tenants = Usage("acme", leases=2, held=1.0, in_database=0.5, waited=10.0), Usage("initech", waited=4.0)
+    report = replace(
+        patient.report,
+        window=30.0,
+        recent=replace(patient.report.recent, tenants=tenants),
+        holders=(replace(patient.report.holders[0], held=3.0),),
+    )
+    lines = [line.plain.split() for line in frame.detail(scene, replace(patient, report=report), (), 80, 40)]
+    start = lines.index(["tenant", "share", "hold", "waited", "in", "db", "leases"])
+    assert [" ".join(line) for line in lines[start + 1 : start + 4]] == [
+        "globex 75% - 0 ms - 0",
+        "acme 25% 500 ms 10.0 s 250 ms 2",
+        "initech 0% - 4.0 s - 0",
+    ]
 
 
 def test_without_a_terminal_it_prints_once(puppet):

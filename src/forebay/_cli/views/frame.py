@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import zip_longest
 from math import ceil
@@ -66,7 +66,9 @@ def detail(
         lines += _flowed(wording.use_lately(report), width, "dim")[: max(0, height // 8)]
         lines += [literal(f"{each.code}: {each.summary}", "red") for each in patient.findings[:2]]
         lines += _chart(waits, width, max(1, min(5, height // 9)))
-        tenants, sites = report.recent.tenants, report.recent.sites
+        holds = [(each, min(each.held, report.window)) for each in report.holders]
+        tenants = _usage_rows(report.recent.tenants, ((each.tenant, held) for each, held in holds))
+        sites = _usage_rows(report.recent.sites, ((each.site, held) for each, held in holds))
         usage = [
             (len(each), partial(_usage, name, each))
             for name, each in (("tenant", tenants), ("call site", sites))
@@ -126,18 +128,31 @@ def _chart(waits: Sequence[float | None], width: int, height: int) -> list[Text]
     ]
 
 
-def _usage(kind: str, usages: Sequence[Usage], width: int, most: int) -> list[Text]:
-    whole = sum(usage.held for usage in usages) or 1.0
-    rows = [
-        (
-            usage.name,
-            f"{usage.held / whole:.0%}",
-            *(span(total / (usage.leases or 1)) for total in (usage.held, usage.waited, usage.in_database)),
-            f"{usage.leases:,}",
+def _usage_rows(
+    usages: Sequence[Usage], unfinished: Iterable[tuple[str | None, float]]
+) -> list[Sequence[str]]:
+    """The shares count leases that are still held, or a leak would come last."""
+    finished = {usage.name: usage for usage in usages}
+    held = {usage.name: usage.held for usage in usages}
+    for name, seconds in unfinished:
+        if name is not None:
+            held[name] = held.get(name, 0.0) + seconds
+    rows: list[Sequence[str]] = []
+    whole = sum(held.values()) or 1.0
+    for name, seconds in sorted(held.items(), key=lambda item: -item[1]):
+        usage = finished.get(name, Usage())
+        hold, in_database = (
+            span(each / usage.leases) if usage.leases else "-" for each in (usage.held, usage.in_database)
         )
-        for usage in sorted(usages, key=lambda usage: -usage.held)[:most]
-    ]
-    return grid((kind, "share", "hold", "wait", "in db", "leases"), rows, width)
+        # No mean can be given of the waits: those that ended in a refusal belong to no lease.
+        rows.append(
+            (name, f"{seconds / whole:.0%}", hold, span(usage.waited), in_database, f"{usage.leases:,}")
+        )
+    return rows
+
+
+def _usage(kind: str, rows: Sequence[Sequence[str]], width: int, most: int) -> list[Text]:
+    return grid((kind, "share", "hold", "waited", "in db", "leases"), rows[:most], width)
 
 
 def _holders(report: Report, width: int, most: int) -> list[Text]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
+from itertools import groupby
 from typing import Any
 
 from rich import box
@@ -15,7 +16,7 @@ from forebay._cli.text import literal
 from forebay._cli.views import wording
 from forebay._cli.views.figures import counted
 from forebay._cli.views.scene import Patient, Scene
-from forebay._examine.report import Examination, Table, Unseen
+from forebay._examine.report import Cell, Examination, Table, Unseen
 from forebay._observe.finding import Finding
 
 _VERSION = 1
@@ -125,9 +126,12 @@ def show(verdict: Verdict) -> None:
         page.statements(each.statements)
     if not scene.nothing:
         count = len(verdict.findings)
-        page.section(
-            f"{counted(count, 'finding')}." if count else "No findings.", "red" if count else "green"
-        )
+        if count:
+            page.section(f"{counted(count, 'finding')}.", "red")
+        elif verdict.unseen:
+            page.section("No findings in what could be seen.", "yellow")
+        else:
+            page.section("No findings.", "green")
 
 
 class _Page:
@@ -175,14 +179,14 @@ class _Page:
 
     def pool(self, patient: Patient) -> None:
         report = patient.report
-        where = f" on {report.server}" if report.server and report.server not in report.name else ""
+        where = "" if report.server.rpartition("://")[2] in report.name else f" on {report.server}"
         self.say(f"Pool {report.name}{where}: {wording.use_now(report)}", 2)
         self.say(literal(", ".join(wording.use_lately(report)), "dim"), 2)
         self.findings(patient.findings, 4)
 
     def server(self, examination: Examination) -> None:
         self.section(f"{examination.product} at {examination.server}")
-        for table in examination.tables:
+        for table in _condensed(examination.tables):
             self.table(table)
         self.findings(examination.findings, 0)
         if examination.advice:
@@ -208,6 +212,23 @@ class _Page:
                 shown.add_row(*map(literal, row))
             self.console.print(shown)
         self.more(table.omitted)
+
+
+def _condensed(tables: Iterable[Table]) -> Iterator[Table]:
+    """Without the empty ones, and with those that count the same things by different fields as one."""
+    for (subject, columns), group in groupby(
+        (table for table in tables if table.rows),
+        key=lambda table: (table.title.partition(" by ")[0], table.columns[1:]),
+    ):
+        if len(alike := list(group)) == 1:
+            yield alike[0]
+            continue
+        rows: list[tuple[Cell, ...]] = []
+        for table in alike:
+            rows += [(f"{table.columns[0]} {name}", *counts) for name, *counts in table.rows]
+            if table.omitted:
+                rows.append((f"and {table.omitted:,} more", *(None for _ in columns)))
+        yield Table(subject, ("by", *columns), rows)
 
 
 def _cell(value: object) -> str:
