@@ -43,7 +43,7 @@ def test_the_watch_is_bounded(seconds):
 def test_a_missing_driver_names_its_extra():
     program = """
 import sys
-sys.modules.update(psycopg=None, pymysql=None, pymongo=None)
+sys.modules.update(psycopg=None, asyncpg=None, pymysql=None, pymongo=None)
 import forebay._examine
 for scheme in ("postgresql+asyncpg", "mysql+asyncmy", "mongodb"):
     try:

@@ -1,3 +1,5 @@
+import sys
+
 import psycopg
 import pytest
 from click.testing import CliRunner
@@ -6,9 +8,19 @@ from psycopg.sql import SQL, Identifier
 import forebay
 import testbed
 from forebay._cli import main
-from forebay._examine import examine, sessions, visit
+from forebay._examine import examine, postgres, sessions, visit
 from testbed import eventually
 from tests.examine.conftest import codes, look, statements, table, text_of
+
+
+@pytest.fixture(params=["psycopg", "asyncpg"])
+def either_driver(request, monkeypatch):
+    for module in (postgres, visit):
+        monkeypatch.setattr(module, "has", lambda driver: driver == request.param)
+    return request.param
+
+
+either = pytest.mark.usefixtures("either_driver")
 
 
 def as_admin(pg):
@@ -25,6 +37,7 @@ def waiters(pg):
     return pg._observe("select count(distinct pid) from pg_locks where not granted", None)[0][0]
 
 
+@either
 def test_a_stock_server_with_idle_connections_has_advice_and_no_finding(pg):
     for name in ["web"] * 5 + ["cron"]:
         pg.connect(application_name=name)
@@ -41,6 +54,7 @@ def test_a_stock_server_with_idle_connections_has_advice_and_no_finding(pg):
     assert "ALTER ROLE \"app\" SET statement_timeout = '15s';" in statements(found.advice)
 
 
+@either
 def test_an_idle_transaction_is_named_with_all_that_it_blocks(pg, impatient, background, monkeypatch):
     monkeypatch.setattr(sessions, "LONG_STATEMENT", 0)
     holder = pg.connect(application_name="checkout token=t0ps3cret")
@@ -76,6 +90,7 @@ def test_one_long_statement_is_advice_and_several_are_a_finding(pg, background, 
     assert len(table(found, "Long statements")) == count
 
 
+@either
 def test_a_full_server_is_a_finding_whether_or_not_the_login_gets_in(pg):
     while pg.sessions() < 19:
         pg.connect(application_name="api")
@@ -153,6 +168,7 @@ def test_the_lines_run_as_they_are_for_any_name(pg, role):
         run(pg, SQL("drop role {}").format(Identifier(role)))
 
 
+@either
 def test_the_lines_override_nothing_that_is_set(pg):
     run(
         pg,
@@ -184,20 +200,22 @@ def test_a_timeout_of_the_server_counts(pg):
         reload("reset lock_timeout", "0")
 
 
-def test_a_statement_in_another_encoding(pg, monkeypatch):
+def test_a_statement_in_another_encoding(pg, monkeypatch, either_driver):
     monkeypatch.setattr(sessions, "LONG_IDLE", 0)
-    run(pg, "create database latin encoding 'LATIN1' locale 'C' template template0")
-    pg.connect(database="latin").execute('begin; select 1 as "café"')
+    run(pg, f"create database latin_{either_driver} encoding 'LATIN1' locale 'C' template template0")
+    pg.connect(database=f"latin_{either_driver}").execute('begin; select 1 as "café"')
     assert "caf" in as_admin(pg).findings[0].summary
 
 
-def test_it_uses_one_connection_and_only_reads(pg):
+def test_it_uses_one_connection_and_only_reads(pg, either_driver):
+    sent = 4 if either_driver == "asyncpg" else 2  # which parses an unnamed statement twice
     with testbed.Relay(pg.port) as relay:
         look(pg.url("shop", "postgres", port=relay.port))
         assert relay.total == 1
-        assert relay.sent.count(b"begin read only") == relay.sent.count(b"rollback") == 2
+        assert relay.sent.count(b"begin read only") == relay.sent.count(b"rollback") == sent
 
 
+@either
 def test_a_server_that_goes_silent_is_given_up(pg, meanwhile, monkeypatch):
     def silence():
         monkeypatch.setattr(visit, "PATIENCE", 0.1)
@@ -220,6 +238,14 @@ def test_the_urls_of_the_pool(pg, scheme, database, query):
     assert look(pg.url(database, scheme=scheme) + query).product.startswith("PostgreSQL")
 
 
+def test_with_asyncpg_alone_a_server_is_examined_and_the_rest_names_psycopg(pg, monkeypatch):
+    monkeypatch.setitem(sys.modules, "psycopg", None)
+    url = pg.url("shop", scheme="postgresql+asyncpg")
+    assert look(url + "?search_path=a").product.startswith("PostgreSQL")
+    for command in (["doctor", url.replace("shop", "pgbouncer")], ["tune", url, "--sql", "a.sql"]):
+        assert "even with an asyncpg URL" in " ".join(CliRunner().invoke(main, command).output.split())
+
+
 def test_the_command_exits_with_1_on_a_finding_and_prints_no_control_character(pg, monkeypatch):
     def doctor(*options):
         return CliRunner().invoke(main, ["doctor", pg.url("shop", "postgres"), "--seconds", "0.01", *options])
@@ -231,6 +257,7 @@ def test_the_command_exits_with_1_on_a_finding_and_prints_no_control_character(p
     assert (result.exit_code, "[2J" in result.output, "\x1b" in result.output) == (1, True, False)
 
 
+@either
 def test_a_wrong_password_is_an_error_that_does_not_hold_it(pg):
     with pytest.raises(forebay.Error, match="authentication failed") as raised:
         examine(pg.url("shop").replace(testbed.PASSWORD, "wr0ng"))

@@ -57,6 +57,17 @@ def test_a_rising_curve_has_no_knee(power, factors):
     assert knee_of(COUNTS, times([count**power for count in COUNTS], factors)) is None
 
 
+def test_a_count_that_measured_low_is_not_the_knee():
+    assert knee_of([1, 2, 3, 4, 6, 8], [165, 209, 139, 257, 141, 109]) != 3
+
+
+def test_passes_that_never_agree_name_no_knee():
+    rates = [[Tally(min(count, 6) * factor)] for count in COUNTS for factor in (70, 100, 130)]
+    noisy = [Point.of(count, rates[3 * at : 3 * at + 3]) for at, count in enumerate(COUNTS)]
+    result = conclude("db", noisy, "", None)
+    assert (result.verdict, result.knee, "differ by 60%" in result.summary) == ("no-knee", None, True)
+
+
 def points(knee, cores=0.05, processes=1):
     def passes(rate):
         tallies = [Tally(rate / processes, 0, array("f", [0.01]), cores)] * processes

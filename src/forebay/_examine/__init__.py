@@ -43,9 +43,10 @@ def examine(url: str, seconds: float = 2.0) -> Examination:
         Template(Target(url))  # refuses a misspelt placeholder
     if PLACEHOLDER in (login.user or ""):
         raise ConfigError("the URL's user holds {tenant}; write one tenant's name there, or another login")
-    require_driver(login)
     is_console = login.family == "postgresql" and address.database == pgbouncer.CONSOLE
     product, examiner = _EXAMINERS["pgbouncer" if is_console else login.family]
+    if examiner is not postgres.examine:  # which chooses between two drivers
+        require_driver(login)
     try:
         found = examiner(address, seconds)
     except ServerFull as refusal:

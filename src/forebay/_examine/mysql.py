@@ -15,9 +15,9 @@ from forebay._examine.sessions import (
     Session,
     add_census,
     add_stalls,
-    count_of,
 )
 from forebay._examine.visit import DOCTOR, PATIENCE, MysqlVisit, Row, ServerError
+from forebay._observe.evidence import counted
 from forebay._sql import MYSQL
 from forebay._tenancy.urls import Address
 
@@ -136,7 +136,7 @@ def _sessions(found: Examination, reader: _Reader, instrumented: bool) -> list[S
     rows, sessions = reader.visit.rows(_SESSIONS), []
     unexplained = sum("metadata lock" in (row["state"] or "") and not blockers[row["id"]] for row in rows)
     if unexplained and instrumented and performance not in reader.denied:
-        what = f"Who holds the tables for which {count_of(unexplained, 'session')} must wait."
+        what = f"Who holds the tables for which {counted(unexplained, 'session')} must wait."
         mend = "It may be any open transaction. This records the locks that are taken from now on."
         found.unseen.append(Unseen(what, mend, (_RECORD_TABLE_LOCKS,)))
     for row in rows:

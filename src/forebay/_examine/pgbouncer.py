@@ -9,8 +9,8 @@ from forebay._examine.limits import Limit
 from forebay._examine.pressure import add_limits
 from forebay._examine.report import Cell, Examination, Table
 from forebay._examine.secrets import without_secrets
-from forebay._examine.sessions import count_of
 from forebay._examine.visit import DOCTOR, PostgresVisit, Row, ServerError, ServerFull
+from forebay._observe.evidence import counted
 from forebay._observe.finding import Finding
 from forebay._tenancy.urls import Address
 
@@ -124,8 +124,8 @@ def _why_waiting(pool: Row, database: Row, work: _Work, cap: str | None) -> Find
     waiting, servers = pool["cl_waiting"], _servers(pool)
     figures = {"waiting": waiting, "longest_wait": _wait(pool), "servers": servers, "transactions": finished}
     queue = (
-        f"The pool of {pool['user']} on {pool['database']} has {count_of(servers, 'server connection')} and"
-        f" {count_of(waiting, 'client')} waiting, for up to {_wait(pool):.1f} s."
+        f"The pool of {pool['user']} on {pool['database']} has {counted(servers, 'server connection')} and"
+        f" {counted(waiting, 'client')} waiting, for up to {_wait(pool):.1f} s."
     )
 
     def finding(code: str, cause: str, remedy: str, price: str) -> Finding:

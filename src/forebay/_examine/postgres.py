@@ -16,7 +16,6 @@ from forebay._examine.sessions import (
     Session,
     add_census,
     add_stalls,
-    count_of,
 )
 from forebay._examine.visit import (
     DOCTOR,
@@ -26,8 +25,11 @@ from forebay._examine.visit import (
     ServerError,
     ServerFull,
     Visit,
+    has,
+    require_driver,
 )
-from forebay._tenancy.urls import PLACEHOLDER, Address
+from forebay._observe.evidence import counted
+from forebay._tenancy.urls import PLACEHOLDER, Address, Login
 
 _COUNTS_SESSIONS = 140000
 _STATES = {
@@ -53,8 +55,9 @@ _OPENED = "select datid, sessions, numbackends from pg_stat_database where datid
 
 def examine(address: Address, seconds: float) -> Examination:
     with closing(_log_in(address)) as visit:
-        counts = visit.raw.info.server_version >= _COUNTS_SESSIONS
         _begin(visit)
+        [release] = visit.rows("select current_setting('server_version_num')::int as number")
+        counts = release["number"] >= _COUNTS_SESSIONS
         server_timeouts = postgres_roles.server_timeouts(visit)
         _bound(visit)
         before = visit.rows(_OPENED) if counts else []
@@ -86,19 +89,29 @@ def examine(address: Address, seconds: float) -> Examination:
             )
         postgres_roles.add_advice(found, visit, sessions, server_timeouts)
         _add_unseen(found, rows, own["role"])
-        if own["pid"] != visit.raw.info.backend_pid:
+        if own["pid"] != visit.session:
             mend = "If it is PgBouncer or forebay proxy, examine its console: the database pgbouncer."
             found.unseen.append(Unseen("The clients and queues of the pooler that this URL leads to.", mend))
         visit.rows("rollback")
     return found
 
 
-def _log_in(address: Address) -> PostgresVisit:
+def _visit_type(login: Login) -> type[Visit]:
+    if has("asyncpg") and not has("psycopg"):
+        from forebay._examine.asyncpg_visit import AsyncpgVisit
+
+        return AsyncpgVisit
+    require_driver(login)
+    return PostgresVisit
+
+
+def _log_in(address: Address) -> Visit:
     """Every database shows the whole server, so a template needs no tenant."""
+    visit = _visit_type(address.login)
     if PLACEHOLDER not in (address.database or ""):
-        return PostgresVisit(address, DOCTOR)
+        return visit(address, DOCTOR)
     try:
-        return PostgresVisit(address._replace(database="postgres"), DOCTOR)
+        return visit(address._replace(database="postgres"), DOCTOR)
     except ServerFull:
         raise
     except ServerError as error:
@@ -143,11 +156,11 @@ def _add_unseen(found: Examination, rows: list[Row], role: str) -> None:
     if hidden := sum(row["query"] == "<insufficient privilege>" for row in rows):
         found.unseen.append(
             Unseen(
-                f"The state, client and statement of {count_of(hidden, 'session')} of other roles.",
+                f"The state, client and statement of {counted(hidden, 'session')} of other roles.",
                 "A superuser can grant the right to see them, and the text of their statements.",
                 (f"GRANT pg_read_all_stats TO {postgres_roles.quoted(role)};",),
             )
         )
     if untracked := sum(row["state"] == "disabled" for row in rows):
-        what = f"The state of {count_of(untracked, 'session')}."
+        what = f"The state of {counted(untracked, 'session')}."
         found.unseen.append(Unseen(what, "Turn track_activities on."))

@@ -4,8 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from forebay._examine.report import MOST_ROWS, Advice, Examination, Unseen
-from forebay._examine.sessions import Session, count_of
+from forebay._examine.sessions import Session
 from forebay._examine.visit import Visit
+from forebay._observe.evidence import counted
 from forebay._sql import POSTGRESQL
 
 # The pool's own defaults.
@@ -64,13 +65,13 @@ def add_advice(
             lacking.append(lines)
         elif lines and held[role]:
             summary = (
-                f"The superuser {role} has {count_of(held[role], 'session')} and lacks timeouts. On it they"
+                f"The superuser {role} has {counted(held[role], 'session')} and lacks timeouts. On it they"
                 " would also stop maintenance, so give the application a role of its own."
             )
             found.advice.append(Advice(summary))
     if lacking:
         summary = (
-            f"Timeouts are missing for {count_of(len(lacking), 'role')}, so a stuck statement or transaction"
+            f"Timeouts are missing for {counted(len(lacking), 'role')}, so a stuck statement or transaction"
             " keeps its connection and its locks. These lines apply to new sessions. Leave out roles that"
             " run migrations, reports or backups."
         )

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from forebay._examine.limits import Limit
 from forebay._examine.report import Advice, Cell, Examination, Table
-from forebay._examine.sessions import IDLE, Session, count_of
+from forebay._examine.sessions import IDLE, Session
+from forebay._observe.evidence import counted
 from forebay._observe.finding import Finding
 
 NEAR_LIMIT = 0.9
@@ -42,7 +43,7 @@ def add_limits(
         f"{worst.used:,} of the {worst.usable:,} connections of {worst.holder} ({worst.setting}) are taken."
     )
     if len(near) > 1:
-        summary += f" {count_of(len(near) - 1, 'other limit')} near full too."
+        summary += f" {counted(len(near) - 1, 'other limit')} near full too."
     if worst.holder == "the server" and sessions:
         [(name, held)] = Counter(s.application or s.user or "(none)" for s in sessions).most_common(1)
         summary += f" {name} holds {held:,}."
@@ -54,11 +55,11 @@ def add_limits(
 
 def add_refusals(found: Examination, before: int, after: int) -> None:
     if after > before:
-        summary = f"The server refused {count_of(after - before, 'connection')} in {found.seconds:.1f} s."
+        summary = f"The server refused {counted(after - before, 'connection')} in {found.seconds:.1f} s."
         figures = {"refused": after - before}
         found.findings.append(Finding("server-limit", summary, _FEWER_CONNECTIONS, _PRICE, figures))
     elif after:
-        summary = f"Since it started, the server has been full and refused {count_of(after, 'connection')}."
+        summary = f"Since it started, the server has been full and refused {counted(after, 'connection')}."
         found.advice.append(Advice(summary))
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from forebay._examine.report import Advice, Cell, Examination, Table
+from forebay._observe.evidence import counted
 from forebay._observe.finding import Finding
 
 ACTIVE, IDLE, IDLE_IN_TRANSACTION, HIDDEN = "active", "idle", "idle in transaction", "hidden"
@@ -37,10 +38,6 @@ class Session:
     def __str__(self) -> str:
         facts = [self.user, self.application, self.client and f"from {self.client}"]
         return f"session {self.id} ({', '.join(filter(None, facts))})".removesuffix(" ()")
-
-
-def count_of(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def add_census(found: Examination, sessions: Sequence[Session], *fields: str) -> None:
@@ -85,7 +82,7 @@ def add_stalls(
         worst = chosen[0]
         text = f"The worst is {worst}, {doing} for {worst.seconds:.1f} s"
         if blocked := victims[worst.id]:
-            text += f", which blocks {count_of(len(blocked), 'session')}"
+            text += f", which blocks {counted(len(blocked), 'session')}"
         text += f": {worst.statement}" if worst.statement else "."
         all_blocked = set().union(*(victims[s.id] for s in chosen))
         longest = max(s.seconds for s in chosen)
@@ -98,7 +95,7 @@ def add_stalls(
         found.findings.append(
             Finding(
                 "idle-in-transaction",
-                f"{count_of(len(idle), 'transaction')} left open with nothing to do. {text}",
+                f"{counted(len(idle), 'transaction')} left open with nothing to do. {text}",
                 f"Commit before the application does other work, and set {timeout}. To end the worst now:"
                 f" {ending(idle[0])}",
                 "A transaction that is ended loses its uncommitted work.",
@@ -119,7 +116,7 @@ def add_stalls(
         return
     found.tables.append(table("Long statements", slow))
     text, figures = evidence(slow, "running")
-    summary = f"{count_of(len(slow), 'statement')} running long. {text}"
+    summary = f"{counted(len(slow), 'statement')} running long. {text}"
     if len(slow) >= MANY_SLOW or figures["blocked"]:
         remedy = "Mend the statements or their indexes. A larger pool would only run more of them at once."
         price = "An index slows writes and takes space."

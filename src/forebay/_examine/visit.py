@@ -7,13 +7,14 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from typing import Any, ClassVar
 
 from forebay._core import Failure
 from forebay._drivers import adapter, mysql_codes
 from forebay._drivers.mysql_connect import connect_arguments
 from forebay._drivers.postgres import dsn_of, failure_in
-from forebay._errors import Error
+from forebay._errors import ConfigError, Error
 from forebay._examine.secrets import without_secrets
 from forebay._tenancy.urls import Address, Login
 
@@ -40,8 +41,16 @@ class NoSuchDatabase(ServerError):
 
 
 def require_driver(login: Login) -> None:
-    """Raises the pool's own error, which names the extra to install."""
+    """Raises an error that names the extra to install."""
+    if login.driver == "asyncpg" and not has("psycopg"):
+        raise ConfigError(
+            "this command needs psycopg, even with an asyncpg URL: pip install 'forebay[psycopg]'"
+        )
     adapter({"postgresql": "psycopg"}.get(login.family, login.family), False)
+
+
+def has(driver: str) -> bool:
+    return find_spec(driver) is not None
 
 
 def password_of(login: Login) -> str | None:
@@ -56,6 +65,7 @@ class Visit:
     """`raw` is the driver's connection, in autocommit mode."""
 
     raw: Any
+    session: int  # its number, as given at the login: a pooler's is not the server's
     driver_error: type[Exception]
     _LOGIN_ERRORS: ClassVar[dict[Failure | None, type[ServerError]]] = {
         Failure.SERVER_FULL: ServerFull,
@@ -84,6 +94,11 @@ class Visit:
         raise NotImplementedError
 
     def fileno(self) -> int:
+        if (number := self._fileno()) is None:
+            raise ServerError(f"the connection to {self.login.server} was lost")
+        return number
+
+    def _fileno(self) -> int | None:
         raise NotImplementedError
 
     def _refusal(self, error: object, failure: Failure | None) -> ServerError:
@@ -140,17 +155,20 @@ class PostgresVisit(Visit):
             )
         except psycopg.Error as error:
             raise self._refusal(error, failure_in(str(error))) from None
-        # Another database's sessions come in that database's encoding.
+        self.session = self.raw.info.backend_pid
         for kind in ("text", "name"):
             self.raw.adapters.register_loader(kind, _lenient_text_loader())
 
     def translated(self, error: Any) -> ServerError:
         return ServerError(described(error.diag.message_primary or error, self.login), error.sqlstate)
 
-    def fileno(self) -> int:
-        if self.raw.closed:
-            raise ServerError(f"the connection to {self.login.server} was lost")
-        return int(self.raw.fileno())
+    def _fileno(self) -> int | None:
+        return None if self.raw.closed else int(self.raw.fileno())
+
+
+def lenient_text(data: bytes | memoryview) -> str:
+    """Another database's sessions come in that database's encoding."""
+    return str(data, errors="replace")
 
 
 def _lenient_text_loader() -> type:
@@ -158,7 +176,7 @@ def _lenient_text_loader() -> type:
 
     class LenientText(Loader):
         def load(self, data: Any) -> str:
-            return bytes(data).decode(errors="replace")
+            return lenient_text(data)
 
     return LenientText
 
@@ -192,6 +210,7 @@ class MysqlVisit(Visit):
         except OSError as error:  # a certificate file
             raise self._refusal(error, None) from None
         self.raw._read_timeout = None
+        self.session = self.raw.thread_id()
         self.is_mariadb = "MariaDB" in self.raw.server_version
 
     def limit_statements(self, seconds: float) -> None:
@@ -205,7 +224,5 @@ class MysqlVisit(Visit):
         code, message = error.args if len(error.args) == 2 else (None, error)
         return ServerError(described(message, self.login), code)
 
-    def fileno(self) -> int:
-        if not self.raw.open:
-            raise ServerError(f"the connection to {self.login.server} was lost")
-        return int(self.raw._sock.fileno())
+    def _fileno(self) -> int | None:
+        return int(self.raw._sock.fileno()) if self.raw.open else None

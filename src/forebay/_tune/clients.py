@@ -27,7 +27,8 @@ class Client:
         self._begin = b"begin" if script.writes else self._begin_reading
         self._end = b"commit" if script.commits else b"rollback"
         self._statements = [(each.line, each.text.encode()) for each in script.statements]
-        self.session = self._prepare(timeout)
+        self.session = self.visit.session
+        self._prepare(timeout)
 
     def run(self, *, checked: bool = False) -> bool:
         """One transaction. False if it lost a conflict with another."""
@@ -48,8 +49,7 @@ class Client:
             raise ServerError(f"line {line} of the SQL file: {error}{mend}") from None
         return True
 
-    def _prepare(self, timeout: float) -> int:
-        """Set the session up, and give its number on the server."""
+    def _prepare(self, timeout: float) -> None:
         raise NotImplementedError
 
     def _control(self, sql: bytes) -> None:
@@ -84,13 +84,12 @@ class PostgresClient(Client):
     # After its first query, a transaction can no longer be made writable.
     _begin_reading = b"begin read only; select"
 
-    def _prepare(self, timeout: float) -> int:
+    def _prepare(self, timeout: float) -> None:
         self._pgconn = self.visit.raw.pgconn
         self.visit.rows(f"set statement_timeout = {max(1, round(timeout * 1000))}")
         self.visit.rows("set client_min_messages = error")
         if not self._script.writes:
             self.visit.rows("set default_transaction_read_only = on")
-        return int(self._pgconn.backend_pid)
 
     def _control(self, sql: bytes) -> None:
         self._call(self._pgconn.exec_, sql)
@@ -113,7 +112,7 @@ class PostgresClient(Client):
 
     @staticmethod
     def check_control(control: Visit) -> None:
-        if control.rows("select pg_backend_pid() as pid") != [{"pid": control.raw.info.backend_pid}]:
+        if control.rows("select pg_backend_pid() as pid") != [{"pid": control.session}]:
             raise ConfigError(
                 "the URL leads to a pooler, whose own size would be the knee; give the server's address"
             )
@@ -134,7 +133,7 @@ class MysqlClient(Client):
     _read_only_errors = (1792,)
     _begin_reading = b"start transaction read only"
 
-    def _prepare(self, timeout: float) -> int:
+    def _prepare(self, timeout: float) -> None:
         visit = self.visit
         assert isinstance(visit, MysqlVisit)
         visit.raw.decoders = {}  # the rows are only counted out
@@ -142,7 +141,6 @@ class MysqlClient(Client):
         visit.limit_statements(timeout)
         if not self._script.writes:
             visit.rows("set session transaction read only")
-        return int(visit.raw.thread_id())
 
     def _execute(self, sql: bytes) -> None:
         raw = self.visit.raw

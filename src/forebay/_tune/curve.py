@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from itertools import pairwise
 from statistics import median
 from typing import Any
 
+from forebay._observe.evidence import counted
 from forebay._tune.knee import knee_of
 from forebay._tune.worker import Tally
 
@@ -16,6 +18,7 @@ _FULL_PROCESS = 0.75  # of a core, beyond which threads queue for the GIL
 _SHARE_OF_MACHINE = 0.3  # beyond which a server on the same machine lacks the cores that the generator takes
 _STARVED = 0.2
 _NOISY = 0.25
+_UNCONFIRMED = 0.15  # more than the margin by which a knee is chosen
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +26,7 @@ class Point:
     connections: int
     throughput: float  # runs a second, in the median pass
     spread: float  # between the fastest and the slowest pass, as a share of the throughput
+    doubt: float  # between the median pass and the nearest other, likewise
     p50: float | None
     p99: float | None
     conflicts: int
@@ -40,6 +44,7 @@ class Point:
             connections,
             median(rates),
             (max(rates) - min(rates)) / (median(rates) or 1),
+            min((high - low for low, high in pairwise(sorted(rates))), default=0.0) / (median(rates) or 1),
             p50,
             p99,
             sum(tally.conflicts for each in passes for tally in each),
@@ -67,8 +72,11 @@ def conclude(server: str, points: list[Point], ceiling: str, shared_cores: int |
     """`ceiling` is what kept the count from going higher. `shared_cores` is for a server on this machine."""
     knee = knee_of([point.connections for point in points], [point.throughput for point in points])
     notes = []
-    if (spread := median(point.spread for point in points)) > _NOISY:
-        notes.append(f"Passes differ by {spread:.0%}. Raise --seconds, or measure at a quieter time.")
+    spread = median(point.spread for point in points)
+    noise = f"Passes differ by {spread:.0%}. Raise --seconds, or measure at a quieter time."
+    unconfirmed = median(point.doubt for point in points) > _UNCONFIRMED
+    if spread > _NOISY and not unconfirmed:
+        notes.append(noise)
     if conflicts := sum(point.conflicts for point in points):
         notes.append(f"{conflicts:,} runs lost a deadlock or a serialization conflict, and are not counted.")
     last = points[-1]
@@ -84,6 +92,8 @@ def conclude(server: str, points: list[Point], ceiling: str, shared_cores: int |
             f"The generator shares the server's machine, and waited for a core {judged.starved:.0%} of the"
             " time. The figures may be low; another machine would give truer ones."
         )
+    if unconfirmed:
+        return Curve(server, points, "no-knee", None, f"No knee can be told from the noise. {noise}", notes)
     if knee is None:
         summary = (
             f"No knee was reached: the curve had not levelled off by {_connections(last)}"
@@ -111,7 +121,7 @@ def _generator_limit(point: Point, shared_cores: int | None) -> str | None:
 
 
 def _connections(point: Point) -> str:
-    return f"{point.connections} connection{'s' * (point.connections != 1)}"
+    return counted(point.connections, "connection")
 
 
 def _rate(throughput: float) -> str:

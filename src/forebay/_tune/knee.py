@@ -26,5 +26,6 @@ def knee_of(counts: Sequence[int], throughputs: Sequence[float]) -> int | None:
     if peak <= 0:
         return None
     plateau = median(value for value in smooth if value >= _PLATEAU * peak)
-    at = next(at for at, value in enumerate(smooth) if value >= NEAR * plateau)
+    near = (at for at, own in enumerate(throughputs) if min(own, smooth[at]) >= NEAR * plateau)
+    at = next(near, len(counts))
     return counts[at] if at + _STEPS_BEYOND < len(counts) else None
