@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _HELD_WHOLE = 1 << 20  # of a longer message, only this much is held before it is passed on
 _BACKLOG = 1 << 16  # reading stops when this much waits for a server
+_TLS_SLICE = 1 << 14  # OpenSSL keeps a buffer as large as the longest write, for as long as the client stays
 _LAST_WORDS = 5.0  # how long a client has to read why it is disconnected
 _QUERY, _CALL, _PARSE, _SYNC, _CLOSE, _TERMINATE = b"QFPSCX"
 _NEED_NO_SERVER = b"SHdcfC"
@@ -327,7 +328,11 @@ class Client(asyncio.Protocol):
 
     def send(self, data: bytes) -> None:
         try:
-            self.transport.write(data)
+            if len(data) <= _TLS_SLICE or not self.transport.get_extra_info("sslcontext"):
+                self.transport.write(data)
+                return
+            for start in range(0, len(data), _TLS_SLICE):
+                self.transport.write(data[start : start + _TLS_SLICE])
         except RuntimeError:  # uvloop has closed the socket, and is about to say so
             pass
 
