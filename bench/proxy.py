@@ -51,8 +51,10 @@ async def headline(lab):
     for size in workload.pgbouncer_sizes:
         peer_rates[size] = await rate("PgBouncer", Asyncpg(), size)
     size, lines = max(peer_rates, key=peer_rates.get), []
-    for each, driver in [(title, Asyncpg()), ("The same, with the cache on for forebay alone", _Caching())]:
-        rates = {"forebay": await rate("forebay", driver, size), "PgBouncer": peer_rates[size]}
+    # The pool size is a hard cap, so PgBouncer's best one also limits what the hottest tenant can get.
+    own_best = "The same, but forebay alone has the statement cache on and a pool size of 4"
+    for each, driver, own_size in [(title, Asyncpg(), size), (own_best, _Caching(), 4)]:
+        rates = {"forebay": await rate("forebay", driver, own_size), "PgBouncer": peer_rates[size]}
         lines.append(compare(each, rates, "/s", at_least(4), remarks={"PgBouncer": f" (pool size {size})"}))
     return lines
 

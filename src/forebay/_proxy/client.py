@@ -8,11 +8,12 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from forebay._proxy import handover, wire
+from forebay._proxy.replies import AFTER_QUERY
 from forebay._proxy.requests import HANDLERS, NotYet, read_on
 from forebay._proxy.server import IDLE, Server
 from forebay._proxy.state import Audit, Rows, Settings
 from forebay._proxy.statements import MOST_BYTES, Statements
-from forebay._proxy.verdicts import Verdict
+from forebay._proxy.verdicts import Verdict, judge
 from forebay._proxy.wire import WireError
 
 if TYPE_CHECKING:
@@ -142,6 +143,24 @@ class Client(asyncio.Protocol):
 
     def _feed(self, data: bytes, now: float) -> None:
         size, server, rules = len(data), self.server, self.relay.rules
+        if (
+            data[0] == _QUERY
+            and server is not None
+            and 5 < size <= rules.max_packet_size
+            and _header(data)[1] == size - 1
+            and not (server.expected or server.unsynced or self.remaining or rules.disable_pqexec)
+            and not (self.skipping or server.link.running)
+            and judge(data[5:-1]) is None
+        ):  # the usual case: one harmless Query for a server at rest
+            self.unnamed = server.unnamed = None
+            server.expected.append(AFTER_QUERY)
+            server.send(data)
+            if server.status == IDLE:
+                server.began_at = now
+            link = server.link
+            link.running, server.requested_at = 1, now
+            link.clocked -= now
+            return
         start = at = 0  # data[start:at] goes to the server as it is
         pieces: list[bytes] = []
         self._needed = 5

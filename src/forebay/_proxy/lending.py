@@ -118,7 +118,8 @@ class Lender:
             route, held = slot.flow.route, now - pooled.taken_at
             tally = pooled.site.tallies.get(route) or ledger.tally(pooled.site, route, False)
             tally.held += held
-            tally.in_database += server.link.in_database(now) if server.link.running else server.link.clocked
+            link = server.link
+            tally.in_database += link.in_database(now) if link.running else link.clocked
             if pooled.waited:
                 tally.had_waited += 1
             if held <= ticks.BRIEF:
