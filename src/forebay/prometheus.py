@@ -5,13 +5,13 @@ import multiprocessing.util
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from forebay._errors import ConfigError
 from forebay._observe import channel, live
 from forebay._observe.channel_counts import BOUNDS, MICROSECONDS, OTHER_POOLS, Counts, counts
-from forebay._observe.channel_identity import master_of, user_of
+from forebay._observe.channel_identity import Identity, master_of, user_of
 from forebay._observe.channel_ledger import Book, Ledger
 from forebay._observe.channel_places import chosen_place
 from forebay._observe.channel_reader import call
@@ -113,7 +113,7 @@ class Collector(registry.Collector):
             book.enter(seen)
             return book.totals()
         try:
-            return ledger.settle(seen)
+            return _settle(seen)
         except OSError as error:  # no counters are better than counters that fall
             logger.warning("counters and histograms are left out until TMPDIR can be written to: %s", error)
             return {}
@@ -174,20 +174,25 @@ def _is_master() -> bool:
     return master_of(channel.identity().service) == os.getpid()
 
 
-def _hand_over() -> None:
-    """At exit: a worker leaves its last counts to the others, and a master takes the ledger along."""
+def _settle(seen: Mapping[Identity, Counts]) -> Counts:
     service = channel.identity().service
     ledger, master = Ledger(service), master_of(service)
+    totals = ledger.settle(seen)
+    # Nothing outlives process 1, and a shell cannot tell another user's master from one that has ended.
+    if master and master not in (1, _imported_by) and user_of(master) == os.geteuid():
+        ledger.remove_after(master)
+    return totals
+
+
+def _hand_over() -> None:
+    """At exit: a worker leaves its last counts to the others, and a master takes the ledger along."""
+    ledger = Ledger(channel.identity().service)
     with suppress(OSError):
-        if master == os.getpid():
+        if _is_master():
             if ledger.exists():
                 ledger.remove()
-            return
-        if last := counts():
-            ledger.settle({channel.identity(): last})
-        # Nothing outlives process 1. The shell could not tell another user's master from one that has ended.
-        if master and master not in (1, _imported_by) and ledger.exists() and user_of(master) == os.geteuid():
-            ledger.remove_after(master)
+        elif last := counts():
+            _settle({channel.identity(): last})
 
 
 def _follow_celery() -> None:

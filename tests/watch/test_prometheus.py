@@ -63,11 +63,13 @@ def scraped(app, options=""):
 
 
 class Gunicorn:
+    program = "gunicorn", "tests.watch.served", "--no-control-socket", "--bind=fd://{}"
+
     def __init__(self, launch, *arguments, env=()):
         with socket.create_server(("127.0.0.1", 0)) as listener:
             self.address, fd = listener.getsockname(), listener.fileno()
-            command = "-m", "gunicorn", "--no-control-socket", f"--bind=fd://{fd}", *arguments
-            self.master = launch(*command, "tests.watch.served", cwd=ROOT, env=env, pass_fds=[fd])
+            command = "-m", *(word.format(fd) for word in self.program), *arguments
+            self.master = launch(*command, cwd=ROOT, env=env, pass_fds=[fd])
         self.served, self._before = 0, {}
 
     def get(self, path):
@@ -93,6 +95,10 @@ class Gunicorn:
                 assert now[key] >= value, key
         self._before = now
         return worker, now
+
+
+class Uvicorn(Gunicorn):
+    program = "uvicorn", "tests.watch.served:application", "--interface=wsgi", "--fd={}"
 
 
 def until_two(action):
@@ -133,6 +139,16 @@ def test_a_lone_worker_that_is_recycled_loses_nothing_and_no_file_stays(launch, 
     server.master.wait()
     if loading:
         assert list(tmp_path.glob("tmp/*/*")) == []
+    eventually(lambda: not list(tmp_path.glob("tmp/*/*")))
+
+
+def test_uvicorns_workers_are_one_service_and_no_file_stays_though_a_signal_ends_them(launch, tmp_path):
+    server = Uvicorn(launch, "--workers=2")
+    until_two(server.work)
+    until_two(lambda: server.scrape()[0])
+    assert list(tmp_path.glob("tmp/*/*"))
+    server.master.terminate()
+    server.master.wait()
     eventually(lambda: not list(tmp_path.glob("tmp/*/*")))
 
 

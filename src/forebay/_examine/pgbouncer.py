@@ -61,7 +61,7 @@ def examine(address: Address, seconds: float) -> Examination:
         add_limits(found, [limit], (), "Raise max_client_conn, or make the applications' own pools smaller.")
     pools.sort(key=lambda pool: (-_wait(pool), -pool.get("cl_active", 0)))
     rows = [(*map(pool.get, _POOL_COLUMNS), round(_wait(pool), 3)) for pool in pools]
-    found.tables.append(Table.top("Pools", (*_POOL_COLUMNS, "longest wait"), rows))
+    found.tables.append(Table.top("Pools", (*_POOL_COLUMNS, "maxwait"), rows))
     clients = [client for client in everyone if client["database"] != CONSOLE]
     for title, column in (("application", "application_name"), ("client", "addr")):
         counts = Counter(without_secrets(c.get(column) or "(none)", address.login) for c in clients)

@@ -76,9 +76,9 @@ class Ledger:
         shutil.rmtree(self._directory(), ignore_errors=True)
 
     def remove_after(self, master: int) -> None:
-        """One shell waits for the master's end, since a leaving worker cannot know if another follows."""
+        """One shell waits for the master's end, which no worker lives to see."""
         directory = self._directory()
-        with suppress(FileExistsError):
+        with suppress(OSError):  # it is waiting already, or there is no shell
             (directory / "watched").touch(exist_ok=False)
             subprocess.run(
                 ["/bin/sh", "-c", _REMOVE_AFTER, "forebay-cleanup", str(master), directory],
