@@ -17,7 +17,6 @@ CONDA_PACKAGES = {
     "mysqld": "mysql-server 9.*",
     "mongod": "mongodb 8.*",
     "valkey-server": "valkey-server",
-    "promtool": "prometheus",
 }
 
 IS_ROOT = os.geteuid() == 0
