@@ -112,7 +112,7 @@ class Service:
                     accepting, dialer = tls.accepting(config.client_tls), Dialer(config)
                     accounts = Accounts(config, self.accounts.disguise)
                     process.open_log(config)
-                    self._change_pool(config)
+                    self.relay.pool._reconfigure(_pool_settings(config))
             except ConfigError as error:
                 logger.error("the reload failed, and the old configuration stays: %s", error)
                 raise
@@ -157,11 +157,6 @@ class Service:
         is_own = old.user == client.user and entry is not None and not entry.password
         password = old.credentials if is_own and isinstance(old.credentials, Password) else None
         return self.accounts.destination(database, client.user, password)
-
-    def _change_pool(self, config: ProxyConfig) -> None:
-        pool = self.relay.pool
-        pool._config._apply({**pool._config._arguments, **_pool_settings(config)})
-        pool.resize()
 
     def _with_fixed_settings(self, config: ProxyConfig) -> ProxyConfig:
         kept = {name: getattr(self.config, name) for name in settings.FIXED}
