@@ -209,3 +209,67 @@ def test_the_recommended_sizes_fit_together(planner):
     report = planner.json(toml=plan(30, 5))
     assert not report["fits"]
     assert 80 < planner.json(toml=plan(*(each["recommended"] for each in report["sizes"])))["peak"] <= 97
+
+
+@pytest.mark.parametrize(
+    ("written", "kind"),
+    [
+        ("SQLAlchemy 2.1", "sqlalchemy"),
+        ("Django, no pool", "django"),
+        ("Django's pool", "psycopg_pool"),
+        ("psycopg_pool 3.3", "psycopg_pool"),
+        ("psycopg3", "psycopg_pool"),
+        ("PyMongo 4", "pymongo"),
+        ("Node.js MongoDB driver 7", "node-mongodb"),
+        ("Prisma ORM v7", "prisma"),
+        ("HikariCP 6.x", "hikaricp"),
+        ("Golang database/sql", "database/sql"),
+        ("pgx/v5", "pgxpool"),
+        ("Ruby on Rails 8", "rails"),
+    ],
+)
+def test_a_library_is_known_as_people_write_it(planner, written, kind):
+    report = planner.json(toml=f'[[service]]\npool = "{written}"')
+    assert report["services"][0]["pool"] == kind
+    assert report["engine"] == ("mongodb" if "mongo" in kind else "postgresql")
+
+
+@pytest.mark.parametrize(
+    ("flags", "sockets", "said"),
+    [
+        ("--pool sqlalchemy", 15, "without its base, central, floor, window"),
+        ("--pool forebay", 67, "that window's 67"),
+        ("--pool forebay --size 20", 20, "without its window"),
+    ],
+)
+def test_another_pool_can_be_tried_in_a_windows_place(planner, flags, sockets, said):
+    report = planner.json(flags, service(pool="tenant-window", central=5, window=30, base=3, floor=2))
+    assert report["total"] == sockets
+    assert said in report["remarks"][0]
+
+
+def test_the_setting_that_ends_a_break_is_preferred(planner):
+    tenants = planner.json(f"{WINDOW} --replicas 2 --tenants 163")["breaks"][0]
+    move = tenants["moved_by"]
+    assert (tenants["at"], move["setting"], move["to"], move["breaks_at"]) == (13, "window", 12, None)
+
+
+def test_a_fleets_members_are_sized_as_real_ones(planner):
+    fleet = '[[fleet]]\nname = "main"\nmax_connections = 30\n'
+    assert planner.json(toml=fleet + service(pool="forebay", fleet="main", profile="worker"))["total"] == 4
+    [room] = planner.json("--fleet 30")["settings"]
+    assert room["fits_up_to"] == 97  # the pools grow with the budget
+    assert planner.json("--fleet 90 --size 200 --hold 50ms")["load"][0]["capacity_per_process"] == 1800
+    assert "needs 4 sockets" in planner.error("--engine mongodb --fleet 3 --size 10 --central 2")
+    assert "take turns" in planner.json("--fleet 30 --processes 8 --max-replicas 4")["remarks"][0]
+
+
+def test_one_tenant_behind_a_proxy_is_bounded_by_its_clients(planner):
+    assert planner.json("--pool rails --proxy 50 --tenants 1")["peak"] == 10
+
+
+def test_a_trace_raises_the_tenant_count(planner):
+    planner.write("trace.csv", "time,tenant\n1,a\n2,b\n3,c")
+    assert (
+        planner.json("--pool rails --per-tenant --tenants 1 --trace trace.csv --no-simulation")["total"] == 15
+    )

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-from dataclasses import fields
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -30,7 +29,7 @@ def block(language):
         (API + "replicas = true", 4, "whole number"),
         (API + "size = 1.5", 4, "whole number"),
         (API + "size = 5\nmax_connections = 6", 5, "keep one"),
-        (API + "window = 3", 4, "does not apply to forebay"),
+        (API + "overflow = 3", 4, "does not apply to forebay"),
         (API + "replicas = 4\nmax_replicas = 2", 5, "raise it to 4"),
         (API + "size = 3\ncentral = 3", 5, "leaves none for tenants"),
         (API + 'fleet = "main"', 4, "add a [[fleet]]"),
@@ -39,7 +38,7 @@ def block(language):
         (API + "[[other]]", 4, "lacks connections"),
         (API + API, 5, "its own name"),
         (API.replace("forebay", "sqlalchemi"), 3, "did you mean sqlalchemy?"),
-        (API.replace("forebay", "pymongo"), 3, "set engine to mongodb"),
+        (API.replace("forebay", "pymongo") + '[database]\nengine = "mysql"', 3, "set engine to mongodb"),
         (API.replace('"forebay"', "forebay"), 3, "quotes"),
         ('[[service]]\nname = "api"', 1, "lacks pool"),
         (API + "[databse]", 4, "did you mean database?"),
@@ -110,7 +109,7 @@ def test_users_text_stays_text_and_the_page_stands_alone(planner):
     assert "\x1b" not in shown
     page = Elements(Path("plan.html").read_text(encoding="utf-8"))
     assert "script" not in page.tags
-    assert HOSTILE in page.text
+    assert HOSTILE.replace("\x1b", "\\x1b") in page.text
     assert page.links == ["data:,"]
     assert "url(" not in page.text
     assert page.tags.count("svg") == 2
@@ -145,5 +144,12 @@ def test_the_commands_in_the_docs(planner):
 
 
 def test_the_docs_name_every_key_and_kind():
-    keys = [field.name for kind in (plan_file._TABLES | plan_file._LISTS).values() for field in fields(kind)]
+    keys = [key for kind in (plan_file._TABLES | plan_file._LISTS).values() for key in plan_file._keys(kind)]
     assert [name for name in (*keys, *LIBRARIES) if f"`{name}`" not in PAGE] == []
+
+
+def test_a_name_cannot_reverse_the_pages_figures(planner):
+    planner.run("--html plan.html", API.replace("api", "a\\u202e\\u001b"))
+    page = (planner.directory / "plan.html").read_text("utf-8")
+    assert "a\\u202e\\x1b" in page
+    assert not {"\u202e", "\x1b"} & set(page)

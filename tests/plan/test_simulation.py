@@ -175,3 +175,13 @@ def test_cold_connects_match_the_real_pool(planner):
     assert simulated(planner, "--trace trace.csv --size 8")["random"]["cold_connects"] == pytest.approx(
         real, rel=0.1
     )
+
+
+@pytest.mark.usefixtures("short_simulations")
+def test_no_service_grows_for_its_tenants_while_another_must_shrink(planner):
+    services = '[[service]]\npool = "forebay"\nsize = 10\n[[service]]\nname = "old"\npool = "tenant-window"'
+    report = planner.json("--tenants 500 --rate 50 --hold 5ms", services)
+    new, old = report["sizes"]
+    assert new["needed"] <= new["recommended"] <= 10
+    assert 90 <= 2 * (new["recommended"] + old["recommended"]) <= report["usable"]
+    assert "wait for a connect" in report["proxy"]["reason"]

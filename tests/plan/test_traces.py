@@ -43,6 +43,11 @@ def millis(at):
     return round(at.timestamp() * 1000)
 
 
+def german_micros(ms):
+    """The first rows, 12.500 and 3.000, do not show which mark is the decimal one."""
+    return f"{ms * 1000:,.0f}".replace(",", ".") if 1 < ms < 1000 else f"{ms * 1000:.1f}".replace(".", ",")
+
+
 def read(planner, content, **options):
     return replace(read_trace(planner.write("trace.csv", content), TraceOptions(**options)), notes=[])
 
@@ -85,6 +90,36 @@ EXPORTS = {
     "date apart": table(
         "date,time,tenant,duration_ms", time=lambda at: at.strftime('%Y-%m-%d","%H:%M:%S.%f')
     ),
+    "thousands first": "\n".join(
+        ["Time;Tenant;Duration (µs)", *table("", duration=german_micros, separator=";").split("\n")]
+    ),
+    "german": table(
+        "Datum;Uhrzeit;Mandant;Dauer (ms)",
+        time=lambda at: at.strftime('%d.%m.%Y";"%H:%M:%S,%f'),
+        duration=lambda ms: str(ms).replace(".", ","),
+        separator=";",
+    ),
+    "title like a header": "Account,Acme,Date,today\n\n" + table(),
+    "pandas": table("time,tenant,duration", duration=lambda ms: f"0 days 0{timedelta(milliseconds=ms)}"),
+    "iso duration": table("time,tenant,duration", duration=lambda ms: f"P0DT0H0M{ms / 1000}S"),
+    "go": table(
+        time=lambda at: at.strftime("%F %X.%f +0000 UTC m=+0.1"), duration=lambda ms: f"0m{ms / 1000}s"
+    ),
+    "brackets": spelled("[%d/%b/%Y:%H:%M:%S.%f +0000]"),
+    "nulls": table() + f"{START.isoformat()},NULL,1\n{START.isoformat()},\\N,1\n",
+    "nginx": lines(
+        lambda at, tenant, ms: {
+            "time_local": at.strftime("%d/%b/%Y:%X +0000"),
+            "msec": f"{at.timestamp():.3f}",
+            "http_x_tenant_id": tenant,
+            "request_time": ms / 1000,
+        }
+    ),
+    "datadog": lines(
+        lambda at, tenant, ms: {
+            "attributes": {"timestamp": millis(at), "tenant": {"id": tenant}, "duration_ms": ms}
+        }
+    ),
     "json": lines(lambda at, tenant, ms: {"Tenant": tenant, "@timestamp": at.isoformat(), "durationMs": ms}),
     "nested json": '{"msg": "started"}\n'
     + lines(lambda at, tenant, ms: {"ts": millis(at), "tenant": {"id": tenant}, "http": {"duration_ms": ms}}),
@@ -121,7 +156,13 @@ def test_an_export_reads_like_the_clean_file(planner, export):
         ("time,tenant,duration_ms\n1,a,fast", 2, "not a number"),
         ("time,tenant,duration_ms\n1,a,4,5", 2, "quotes"),
         ('time,tenant,duration_ms\n1,a,"1,234"', 2, "decimals or thousands"),
-        ("time;tenant;duration_ms\n1;a;1.234\n2;a;4,5", 3, "thousands"),
+        ("time;tenant;duration_ms\n1;a;4\n2;a;1.200", 3, "decimals or thousands"),
+        ("time;tenant;duration_s\n1;a;999.000\n2;a;4,5", 2, "out of range"),
+        ("date,tenant,time\n2027-01-04T10:00Z,a,0.004", 2, "--time-column"),
+        ("time,tenant\n1799933162,a\n0,a\n1799933163,a", 3, "remove the row"),
+        ("time,tenant\nDec 31 23:59:58,a\nDec 31 23:59:59,a\nJan 1 00:00:01,a", 4, "full date"),
+        ("time,tenant,duration\n1,a,4000000", 2, "--duration-unit"),
+        ("time,tenant,duration\n1,a,0\n2,a,0\n3,a,2", None, "--duration-unit"),
         ('time,tenant\n1,"a\n2,b\n3,c', 2, "close its quotes"),
         ("time,user\n1,a", 1, "--tenant-column"),
         ('{"time": 1, "tenant": "a"}\n{"time": 2,', 2, "one whole object a line"),

@@ -136,12 +136,13 @@ def _work_out(file: Path | None, options: dict[str, Any]) -> Report:
 
 
 def _write_page(report: Report, path: Path, file: Path | None) -> None:
+    from forebay._cli.text import printable
     from forebay._plan.page import render
 
     inputs = [Path(each) for each in (file, report.plan.traffic.trace) if each and each != "-"]
     if path.exists() and any(path.samefile(each) for each in inputs):
         raise BadInput("--html names one of the input files; choose another name")
-    path.write_text(render(report), encoding="utf-8", errors="backslashreplace")
+    path.write_text(render(report, printable), encoding="utf-8")
 
 
 def _show(report: Report) -> None:

@@ -82,19 +82,26 @@ def _spare(plan: Plan) -> float:
 
 
 def sizes(plan: Plan, predictions: list[Prediction]) -> list[Size]:
-    """Each service gets its least, and the rest of the server goes by what each lacks of its wish."""
+    """Each service gets its load's need, or else its least. The rest goes by what each lacks of its wish."""
     services, predicted = _direct(plan), {each.service: each for each in predictions}
-    least = {each: _least(plan, each) for each in services}
+    now = {each: demand.ceiling(plan, each).sockets for each in services}
+    needs = {each: _needed(plan, each, predicted[each.name]) for each in services if each.name in predicted}
     wishes = {each: _wish(plan, each, predicted.get(each.name)) for each in services}
+    if not fits(plan):  # none grows beyond its need while others must shrink
+        wishes = {each: int(min(wish, max(now[each], needs.get(each, 0)))) for each, wish in wishes.items()}
+
+    def total(sockets: dict[Service, int]) -> float:
+        return sum(_peak_processes(plan, each) * sockets[each] for each in services)
+
+    least, slots = {each: _least(plan, each) for each in services}, _spare(plan)
+    if total(least | needs) <= slots:
+        least |= needs
     lacks = {each: max(1, wishes[each] - least[each]) for each in services}
-    spare = _spare(plan) - sum(_peak_processes(plan, each) * least[each] for each in services)
-    scale = spare / (sum(_peak_processes(plan, each) * lacks[each] for each in services) or 1)
+    scale = (slots - total(least)) / (total(lacks) or 1)
     found = []
     for each in services:
-        room = least[each] + int(lacks[each] * scale + 1e-9) if spare >= 0 else 0
-        needed = _needed(plan, each, predicted[each.name]) if each.name in predicted else None
-        now = demand.ceiling(plan, each).sockets
-        found.append(Size(each.name, now, needed, room, min(room, wishes[each]) or None))
+        room = least[each] + int(lacks[each] * scale + 1e-9) if scale >= 0 else 0
+        found.append(Size(each.name, now[each], needs.get(each), room, min(room, wishes[each]) or None))
     return found
 
 
@@ -113,7 +120,10 @@ def proxy_advice(plan: Plan, recommended: list[Size]) -> ProxyAdvice:
     if spare < 1 or not recommended:
         return ProxyAdvice(False, "Fixed uses and fleet budgets alone fill the server: lower those.")
     if all(size.recommended and size.recommended >= (size.needed or 2) for size in recommended):
-        return ProxyAdvice(False, "Smaller pools, as recommended, are enough.")
+        tenants = 1 if plan.tenants_share_sockets else plan.tenants.count or 1
+        price = any((size.recommended or 0) < min(tenants, size.now) for size in recommended)
+        colder = " They keep fewer tenants connected, so more requests will wait for a connect." * price
+        return ProxyAdvice(False, f"Smaller pools, as recommended, are enough.{colder}")
     if all(each.pool in (FOREBAY, WINDOW) for each in _direct(plan)):
         change = (
             "Replace the tenant window with forebay, and give"
@@ -133,7 +143,7 @@ def proxy_advice(plan: Plan, recommended: list[Size]) -> ProxyAdvice:
 
 
 def remarks(plan: Plan, predictions: list[Prediction]) -> list[str]:
-    found = []
+    found = list(plan.notes)
     peak = demand.demand(plan).peak
     if not fits(plan) and peak < inf:
         found.append(
@@ -146,6 +156,15 @@ def remarks(plan: Plan, predictions: list[Prediction]) -> list[str]:
             found.append(
                 f"{proxy.name} may get {figure(clients)} clients and accepts {figure(most)} {TIMES}"
                 f" {plural(proxy.replicas, 'replica')}: raise its max_client_conn."
+            )
+    for fleet in plan.fleets:
+        members = [each for each in plan.services if each.fleet == fleet.name]
+        least = sum(_peak_processes(plan, each) * plan.least(each) for each in members)
+        if least > fleet.max_connections:
+            found.append(
+                f"At the peak the processes of {fleet.name} need {figure(least)} sockets to serve at once,"
+                f" and share {figure(fleet.max_connections)}. Busy ones take turns, at a connect each:"
+                " a proxy serves better."
             )
     for service in plan.services:
         several = (plan.tenants.count or 1) > 1 and not plan.tenants_share_sockets

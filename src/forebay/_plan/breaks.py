@@ -12,7 +12,7 @@ from typing import Any
 
 from forebay._plan.demand import demand, overflow, pool_size, sockets
 from forebay._plan.libraries import FOREBAY, WINDOW
-from forebay._plan.model import MOST_REPLICAS, Plan, Service
+from forebay._plan.model import MOST_REPLICAS, Fleet, Plan, Service
 from forebay._plan.values import LARGEST
 
 Change = Callable[[int], Plan]
@@ -85,6 +85,18 @@ def with_replicas(plan: Plan, service: Service, count: int) -> Plan:
     return _changed(plan, "services", service, "max_replicas", count)
 
 
+def _with_fleet_budget(plan: Plan, fleet: Fleet, budget: int) -> Plan:
+    """A member without a size of its own follows its fleet's."""
+    services = (
+        replace(each, fleet_budget=budget) if each.fleet == fleet.name else each for each in plan.services
+    )
+    return _changed(replace(plan, services=tuple(services)), "fleets", fleet, "max_connections", budget)
+
+
+def _least_budget(plan: Plan, service: Service) -> int:
+    return service.central + 1 + bool(plan.database.monitors)
+
+
 def _service_levers(plan: Plan, service: Service) -> Iterator[Lever]:
     def lever(key: str, value: float, least: int, most: int = LARGEST, shown: str = "") -> Lever:
         return Lever(
@@ -99,7 +111,7 @@ def _service_levers(plan: Plan, service: Service) -> Iterator[Lever]:
         if service.central:
             yield lever("central", service.central, 1)
     else:
-        least = service.central + 1 + bool(plan.database.monitors) if service.pool == FOREBAY else 1
+        least = _least_budget(plan, service) if service.pool == FOREBAY else 1
         yield lever("size", pool_size(service), least, shown=service.library.calls_size)
         if overflow(service):
             yield lever("overflow", overflow(service), 0)
@@ -119,8 +131,10 @@ def levers(plan: Plan) -> list[Lever]:
     ]
     for fleet in plan.fleets:
         if ("fleet", fleet.name) in largest:
-            change = partial(_changed, plan, "fleets", fleet, "max_connections")
-            found.append(Lever(fleet.name, "max_connections", fleet.max_connections, 1, change))
+            members = [each for each in plan.services if each.fleet == fleet.name]
+            least = max((_least_budget(plan, each) for each in members), default=1)
+            change = partial(_with_fleet_budget, plan, fleet)
+            found.append(Lever(fleet.name, "max_connections", fleet.max_connections, least, change))
     for proxy in plan.proxies:
         if ("proxy", proxy.name) in largest:
             change = partial(_changed, plan, "proxies", proxy, "max_connections")
@@ -135,25 +149,37 @@ def levers(plan: Plan) -> list[Lever]:
     return found
 
 
+def _room(lever: Lever) -> Room:
+    failure = _first_failure(lever.change, lever.least, lever.most)
+    beyond = inf if lever.most == LARGEST else lever.most
+    largest = beyond if failure is None else failure - 1 if failure > lever.least else None
+    return Room(lever.owner, lever.setting, lever.value, largest is not None, largest)
+
+
 def rooms(plan: Plan) -> list[Room]:
-    found = []
+    return [_room(lever) for lever in levers(plan)]
+
+
+def _lower_values(plan: Plan) -> Iterator[tuple[Lever, int]]:
+    """For each setting, the largest value that fits if that is a cut, and else half of it."""
     for lever in levers(plan):
-        failure = _first_failure(lever.change, lever.least, lever.most)
-        beyond = inf if lever.most == LARGEST else lever.most
-        largest = beyond if failure is None else failure - 1 if failure > lever.least else None
-        found.append(Room(lever.owner, lever.setting, lever.value, largest is not None, largest))
-    return found
+        if (largest := _room(lever).fits_up_to) is not None and largest < lever.value:
+            yield lever, int(largest)
+        elif lever.value > lever.least:
+            yield lever, max(lever.least, 10 if lever.value == inf else int(lever.value) // 2)
 
 
-def _break(plan: Plan, of: str, service: str | None, find: Callable[[Plan], int | None]) -> Break:
+def _break(
+    plan: Plan,
+    lower: list[tuple[Lever, int]],
+    of: str,
+    service: str | None,
+    find: Callable[[Plan], int | None],
+) -> Break:
     at = find(plan)
     if at is None:
         return Break(of, service, None, None)
-    moves = []
-    for lever in levers(plan):
-        if lever.value > lever.least:
-            to = max(lever.least, 10 if lever.value == inf else int(lever.value) // 2)
-            moves.append(Move(lever.owner, lever.setting, lever.value, to, find(lever.change(to))))
+    moves = (Move(each.owner, each.setting, each.value, to, find(each.change(to))) for each, to in lower)
     best = max(moves, key=lambda move: move.breaks_at or inf, default=None)
     return Break(of, service, at, best if best and (best.breaks_at or inf) > at else None)
 
@@ -169,7 +195,8 @@ def _replica_break(service: Service, plan: Plan) -> int | None:
 def breaks(plan: Plan) -> list[Break]:
     """For the tenant count, and for the replicas of up to a dozen services, the largest first."""
     services = sorted(plan.services, key=lambda each: sockets(plan, each).deploying, reverse=True)[:12]
+    lower = list(_lower_values(plan))
     return [
-        _break(plan, "tenants", None, _tenant_break),
-        *(_break(plan, "replicas", each.name, partial(_replica_break, each)) for each in services),
+        _break(plan, lower, "tenants", None, _tenant_break),
+        *(_break(plan, lower, "replicas", each.name, partial(_replica_break, each)) for each in services),
     ]

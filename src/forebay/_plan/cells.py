@@ -10,7 +10,7 @@ from functools import lru_cache
 
 from dateutil import parser, tz
 
-from forebay._plan.values import LONGEST, quoted, split_unit
+from forebay._plan.values import LONGEST, split_unit
 
 MICRO = 1_000_000
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -23,6 +23,12 @@ _CLOCK = re.compile(r"(?<!\d)(\d\d?):([0-5]\d)(?::([0-5]\d|60)(?:[.,:](\d+))?)?(
 _NUMERIC_DATE = re.compile(r"(?<![\d/.-])(\d\d?)([/.-]) ?(\d\d?)\2 ?(?:\d\d|\d{4})(?![\d/.-])")
 _NUMBER = re.compile(r"[+-]?[\d.,'\u2019\s]*\d[\d.,]*(?:[eE][+-]?\d+)?")
 _EITHER_WAY = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+_GROUPING = re.compile(r"['\u2019\s]")
+# Days, hours, minutes and seconds: as pandas and PostgreSQL write them, then as ISO 8601 and Go do.
+_INTERVAL = re.compile(r"(?:(\d+) days?,? )?(\d\d?):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))?")
+_IN_PARTS = re.compile(
+    r"(?=P.*\d|\d+[hm]\d)P?(?:(\d+)D)?T?(?:(\d+)H)?(?:(\d+)M)?(?:(\d+(?:\.\d+)?)S)?", re.IGNORECASE
+)
 _COMPACT = re.compile(r"(?:19|20)\d{12}(?:\.\d+)?")
 _ZONE_HOURS = {
     "CET": 1,
@@ -36,72 +42,99 @@ _ZONE_HOURS = {
     "AEDT": 11,
 }
 _ZONE_HOURS |= {"EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
+NAME_THE_UNIT = "name the unit in the header, as in duration_ms or duration_ns, or add --duration-unit"
+_YEAR = 366 * 86_400 * MICRO
 _SPELL_TIME = "write it as 2027-01-04T13:26:02.250Z, or as seconds since 1970"
 
 
+class CellError(ValueError):
+    """A cell that turns out wrong only once its whole column is read."""
+
+    def __init__(self, row: int, problem: str) -> None:
+        super().__init__(problem)
+        self.row = row
+
+
 class Numbers:
-    """One column's numbers. Whether 1,234 has a decimal comma is known only from the file's other cells."""
+    """One column's numbers. Until `settle`, 1,234 and 1.234 are taken to have decimals, not thousands."""
 
     def __init__(self, commas_are_usual: bool) -> None:
-        self.mark: str | None = None  # the decimal mark, once a cell has shown it
+        self._mark: str | None = None  # the decimal mark, once a cell has shown it
         self._commas_are_usual = commas_are_usual
-        self._assumed: tuple[str, str] | None = None
+        self._has_whole_numbers = False
+        self._doubts: dict[str, tuple[array[int], array[float]]] = {}  # rows and values, by their mark
 
-    def read(self, text: str) -> float:
-        if "," not in text and self.mark == ".":
+    def read(self, text: str, row: int, scale: float) -> float:
+        """`scale` is the microseconds in one of this cell's units, should `settle` have to correct it."""
+        if text.isdecimal():
+            self._has_whole_numbers = True
+            return float(text)
+        if "," not in text and self._mark == ".":
             try:
                 return float(text)
             except ValueError:
                 pass
-        text = re.sub(r"['\u2019\s]", "", text) if not text.isdecimal() else text
+        text = _GROUPING.sub("", text)
         last = text[max(text.rfind(","), text.rfind("."))]
         if last not in ",.":
             return float(text)
-        other = "," if last == "." else "."
         if text.count(last) > 1:
-            mark = other
-        elif _EITHER_WAY.fullmatch(text):
-            if self.mark is None:
-                if last == "," and not self._commas_are_usual:
-                    raise ValueError("its comma may mark decimals or thousands; write it as 1.234 or 1234")
-                self._assumed = last, text
-                return float(text.replace(",", "."))
-            mark = self.mark
-        else:
-            mark = last
-        if self._assumed and self._assumed[0] != mark and self.mark is None:
-            raise ValueError(
-                f"{quoted(self._assumed[1])} above has thousands marked; export numbers without them"
-            )
-        self.mark = mark
-        return float(text.replace("," if mark == "." else ".", "").replace(",", "."))
+            self._mark = "," if last == "." else "."
+        elif not _EITHER_WAY.fullmatch(text):
+            self._mark = last
+        elif self._mark is None:
+            number = float(text.replace(",", "."))
+            rows, values = self._doubts.setdefault(last, (array("q"), array("d")))
+            rows.append(row)
+            values.append(number * scale)
+            return number
+        return float(text.replace("," if self._mark == "." else ".", "").replace(",", "."))
+
+    def settle(self, column: "array[int]", most: float) -> None:
+        """Put right the cells that were read before the decimal mark was known."""
+        for mark, (rows, values) in self._doubts.items():
+            if self._mark is None:
+                # Between semicolons a point is as likely decimal, unless other cells have no decimals.
+                foreign = (mark == ",") != self._commas_are_usual
+                if foreign and (mark == "," or self._has_whole_numbers):
+                    problem = f"its {mark!r} may mark decimals or thousands, and no other row tells"
+                    raise CellError(rows[0], f"{problem}; export numbers without marks for thousands")
+            elif self._mark != mark:
+                for row, value in zip(rows, values, strict=True):
+                    if value * 1000 > most:
+                        raise CellError(row, "it is out of range; name its unit in the header")
+                    column[row] = round(value * 1000)
 
 
 class Durations:
     def __init__(self, unit: float | None, commas_are_usual: bool) -> None:
         self._unit = unit
-        self._numbers = Numbers(commas_are_usual)
+        self.numbers = Numbers(commas_are_usual)
         self.assumed_seconds = False
 
-    def read(self, text: str) -> int:
+    def read(self, text: str, row: int) -> int:
         unit = self._unit
-        if clock := ":" in text and _CLOCK.fullmatch(text):
-            number, unit = _past_the_hour(clock) / MICRO + int(clock[1]) * 3600, 1.0
+        if _NUMBER.fullmatch(text):
+            seconds = self._number(text, row, unit)
+        elif parts := _INTERVAL.fullmatch(text) or _IN_PARTS.fullmatch(text):
+            sizes = zip(parts.groups(), (86_400, 3600, 60, 1), strict=True)
+            seconds = sum(float(part.replace(",", ".")) * size for part, size in sizes if part)
         else:
-            if not text[-1].isdecimal():
-                try:
-                    text, own_unit = split_unit(text)
-                except ValueError:
-                    own_unit = None
-                unit = own_unit or unit
-            if not text.isdecimal() and not _NUMBER.fullmatch(text):
+            try:
+                text, unit = split_unit(text)
+            except ValueError:
+                text = ""
+            if not _NUMBER.fullmatch(text):
                 raise ValueError('it is not a number; write it as 0.012 or "12ms", or leave it empty')
-            number = self._numbers.read(text)
+            seconds = self._number(text, row, unit)
+        if not 0 <= seconds <= LONGEST:
+            raise ValueError(f"a duration is from 0 to a day; {NAME_THE_UNIT}")
+        return round(seconds * MICRO)
+
+    def _number(self, text: str, row: int, unit: float | None) -> float:
         if unit is None:
             unit, self.assumed_seconds = 1.0, True
-        if not 0 <= number * unit <= LONGEST:
-            raise ValueError("a duration is from 0 to a day; name its unit in the header, as in duration_ms")
-        return round(number * unit * MICRO)
+        return self.numbers.read(text, row, unit * MICRO) * unit
 
 
 class Times:
@@ -115,28 +148,39 @@ class Times:
         self._zone: str | None = None
         self._hour = lru_cache(maxsize=4096)(self._read_hour)
         self._doubtful_rows, self._shifts = array("q"), array("q")
-        self.doubt: tuple[int, str] | None = None  # the first line whose date reads two ways
+        self._longest = 10 * _YEAR
 
-    def read(self, text: str, row: int, line: int) -> int:
+    def read(self, text: str, row: int) -> int:
         if ":" not in text and _NUMBER.fullmatch(text):
             if not _COMPACT.fullmatch(text):
-                return self._from_number(text)
+                return self._from_number(text, row)
             text = f"{text[:8]}T{text[8:]}"
         try:
             moment = datetime.fromisoformat(text)
         except ValueError:
-            return self._from_words(text, row, line)
+            return self._from_words(text.strip("[]") if text[0] == "[" else text, row)
         if len(text) <= len("2027-01-04"):
             raise ValueError(f"it has no time of day; {_SPELL_TIME}")
         self._in_zone("" if moment.tzinfo else "no zone")
         return (moment - (_EPOCH if moment.tzinfo else _NAIVE_EPOCH)) // _TICK
 
-    def settle(self, times: "array[int]") -> bool:
-        """Put right the dates that were read before their order was known. False if it never was."""
+    def settle(self, times: "array[int]") -> None:
+        """Put right what was read before the order of day and month, or the decimal mark, was known."""
+        self._numbers.settle(times, _LATEST)
         if self._day_first:
             for row, shift in zip(self._doubtful_rows, self._shifts, strict=True):
                 times[row] += shift
-        return self.doubt is None or self._day_first is not None
+        elif self._day_first is None and self._doubtful_rows:
+            raise CellError(
+                self._doubtful_rows[0],
+                "it may have the day or the month first, and no other row tells;"
+                " add --date-order dmy or --date-order mdy",
+            )
+        first, last = min(times), max(times)
+        if last - first > self._longest:  # one stray time would thin the whole trace's rate to nothing
+            stray = first if sum(times) / len(times) >= (first + last) / 2 else last
+            problem = f"it is {(last - first) // (86_400 * MICRO):,} days from another row's"
+            raise CellError(times.index(stray), f"{problem}; give each its full date, or remove the row")
 
     def may_be_days(self, times: "array[int]") -> bool:
         """Whether these numbers, taken as seconds, are as likely a spreadsheet's count of days."""
@@ -152,9 +196,12 @@ class Times:
                 )
             self._zone = zone
 
-    def _from_number(self, text: str) -> int:
+    def _from_number(self, text: str, row: int) -> int:
         self._in_zone("")
-        number = int(text) if text.isdecimal() and len(text) < 30 else self._numbers.read(text)
+        if text.isdecimal() and 15 < len(text) < 30:  # more digits than a float keeps
+            number: float = int(text)
+        else:
+            number = self._numbers.read(text, row, (self._unit or 1) * MICRO)
         if number >= 1e9 and "E" in text and len(text.partition("E")[0]) < 11:
             raise ValueError("a spreadsheet has rounded it; export the column as whole numbers or as text")
         unit = self._unit
@@ -166,7 +213,7 @@ class Times:
             return int(number + 500) // 1000
         return round(number * round(unit * MICRO))
 
-    def _from_words(self, text: str, row: int, line: int) -> int:
+    def _from_words(self, text: str, row: int) -> int:
         clock = _CLOCK.search(text)
         if clock is None or len(text) > 100:
             raise ValueError(f"it has no time of day; {_SPELL_TIME}")
@@ -174,7 +221,6 @@ class Times:
         date, rest = text[: clock.start()].removesuffix(":"), text[clock.end() :]
         hour, shift = self._hour(date, clock[1], rest)
         if shift and self._day_first is None:
-            self.doubt = self.doubt or (line, text)
             self._doubtful_rows.append(row)
             self._shifts.append(shift)
         return hour + shift * bool(self._day_first) + _past_the_hour(clock)
@@ -183,6 +229,7 @@ class Times:
         """The start of the hour, and how much later it is if the day comes first."""
         # dateutil gives GMT+1 the POSIX meaning, an hour behind, which no export means.
         rest = re.sub(r"(?:GMT|UTC)(?=[+-])|\(.*\)|\[.*\]", "", rest)
+        rest = re.sub(r"(?<=[+-]\d{4}) \S+( m=\S+)?$", "", rest)  # Go names the zone after its offset
         text = f"{date.rstrip('T_ ') if date[-2:-1].isdecimal() else date} {hour}:00:00 {rest}"
         numeric = _NUMERIC_DATE.search(date + " " + rest)
         if numeric is None:
@@ -219,6 +266,8 @@ class Times:
         if not re.search(r"\d", re.sub(r"\d+:00:00|[+-]\d\d:?\d\d\s*$", "", text)):
             raise ValueError(f"it has no date; {_SPELL_TIME}")
         self._in_zone(zone)
+        if moment.year == _NO_DATE.year:  # without years, December and January cannot be put in order
+            self._longest = _YEAR // 2
         return start
 
 

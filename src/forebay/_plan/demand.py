@@ -91,6 +91,11 @@ def _window_sizes(service: Service, pools: int) -> list[tuple[int, int]]:
     return runs
 
 
+def window_sockets(service: Service) -> int:
+    """The pooled sockets of a full window."""
+    return service.central + sum(size * count for size, count in _window_sizes(service, service.window))
+
+
 def ceiling(plan: Plan, service: Service) -> Ceiling:
     size, tenants = pool_size(service), plan.tenants.count
     if service.pool == FOREBAY:
@@ -160,7 +165,7 @@ def _proxy_part(plan: Plan, proxy: Proxy) -> Part:
     most = Scale(proxy.replicas, proxy.replicas, proxy.replicas + proxy.surge.of(proxy.replicas)).times(each)
     clients = clients_of(plan, proxy)
     # A server connection outlives its client, so only a single pool is also bounded by its clients.
-    if plan.tenants_share_sockets or not plan.tenants.count:
+    if plan.tenants_share_sockets or (plan.tenants.count or 1) == 1:
         most = Scale(*map(min, astuple(most), astuple(clients)))
     working += f" {TIMES} {plural(proxy.replicas, 'replica')}, for up to {figure(clients.deploying)} clients"
     return Part(proxy.name, "proxy", most, f"a proxy with {working}")

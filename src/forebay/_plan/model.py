@@ -5,7 +5,7 @@ from dataclasses import MISSING, dataclass, field
 from typing import Any
 
 from forebay._plan import values
-from forebay._plan.libraries import FOREBAY, LIBRARIES, SPELLINGS, Library
+from forebay._plan.libraries import FOREBAY, LIBRARIES, Library, kind_of_pool
 from forebay._plan.values import Surge, amount, count, one_of, seconds
 from forebay._settings import Settings, logarithmic, resolve
 
@@ -56,7 +56,7 @@ class Database:
 @dataclass(frozen=True)
 class Service:
     name: str = key(values.name, "app")
-    pool: str = key(one_of(*LIBRARIES, aliases=SPELLINGS), FOREBAY)
+    pool: str = key(kind_of_pool, FOREBAY)
     replicas: int = key(count(0, MOST_REPLICAS), 1)
     max_replicas: int | None = key(count(1, MOST_REPLICAS))
     processes: int = key(count(1, 10_000), 1)
@@ -74,10 +74,11 @@ class Service:
     acquire_timeout: float | None = key(seconds())
     idle_timeout: float | None = key(seconds())
     fleet: str | None = key(values.name)
-    weight: float = key(amount(0.01, 1000), 1.0)
+    weight: float | None = key(amount(0.001, 1000))
     proxy: str | None = key(values.name)
     rate: float | None = key(_RATE)
     hold: float | None = key(seconds())
+    fleet_budget: int | None = None  # not a key: its fleet's max_connections
 
     @property
     def library(self) -> Library:
@@ -109,7 +110,9 @@ class Service:
             "idle_timeout": self.idle_timeout,
         }
         arguments = {name: value for name, value in given.items() if value}
-        return resolve(arguments, {}, tenants=tenants, central=bool(self.central))
+        return resolve(
+            arguments, {}, tenants=tenants, central=bool(self.central), fleet_budget=self.fleet_budget
+        )
 
 
 @dataclass(frozen=True)
@@ -197,6 +200,7 @@ class Plan:
     traffic: Traffic
     routing: Routing
     retry: Retry | None
+    notes: tuple[str, ...] = ()  # on how the file was read
 
     @property
     def served(self) -> Service:
@@ -208,6 +212,10 @@ class Plan:
         """Only PostgreSQL ties a socket to a database. Every engine ties it to a login."""
         layout = self.tenants.layout
         return layout != "login" and (layout != "database" or self.database.engine != "postgresql")
+
+    def least(self, service: Service) -> int:
+        """The fewest sockets with which a forebay pool serves a request, as in docs/fleet.md."""
+        return (1 + bool(service.central)) * (1 + bool(self.database.monitors))
 
     def proxy_of(self, service: Service) -> Proxy | None:
         return next((each for each in self.proxies if each.name == service.proxy), None)

@@ -1,7 +1,7 @@
 """The report as one HTML file. Charts are placed in percentages, so their text keeps its size on a phone."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from itertools import pairwise
@@ -140,7 +140,8 @@ def _simulation_charts(report: Report, prediction: Prediction) -> Iterator[Lines
         yield _trace_chart(report.trace)
 
 
-def render(report: Report) -> str:
+def render(report: Report, printable: Callable[[object], str]) -> str:
+    """`printable` defuses what escaping leaves, such as a mark that would reverse the figures after it."""
     usable = report.plan.database.usable
     limit = (f"{figure(usable)} usable", float(usable))
     parts = sorted(report.demand.parts, key=lambda part: part.sockets.deploying, reverse=True)[:12]
@@ -152,7 +153,11 @@ def render(report: Report) -> str:
         **{f"simulation {each.service}": [*_simulation_charts(report, each)] for each in report.predictions},
     }
     environment = Environment(
-        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
     )
     template = environment.from_string(files(__package__).joinpath("report.html").read_text("utf-8"))
     return template.render(

@@ -5,14 +5,16 @@ import tomllib
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, fields, replace
+from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from forebay._errors import ConfigError
 from forebay._plan import model
-from forebay._plan.libraries import FOREBAY, LIBRARIES, PARTICULAR_KEYS
+from forebay._plan.demand import window_sockets
+from forebay._plan.libraries import FOREBAY, LIBRARIES, PARTICULAR_KEYS, WINDOW, WINDOW_KEYS
 from forebay._plan.model import Plan, Service
-from forebay._plan.values import quoted, squeezed
+from forebay._plan.values import figure, quoted, squeezed
 from forebay._settings import refuse_unknown
 
 MOST_BYTES = 1_000_000
@@ -87,6 +89,8 @@ class _Reader:
         self._path = path
         self._origins: dict[Place, str] = {}
         self._given: set[Place] = set()
+        self._flagged: set[Place] = set()
+        self._notes: list[str] = []
         self._document: dict[str, Any] = {} if path is None else self._parse(path)
 
     def _parse(self, path: Path) -> dict[str, Any]:
@@ -135,6 +139,7 @@ class _Reader:
                 )
             entries[index][flag.key] = flag.value
             self._origins[flag.table, index, flag.key] = flag.option
+            self._flagged.add((flag.table, index, flag.key))
         built = {
             table: [self._build(kind, table, index, entry) for index, entry in enumerate(tables[table])]
             for table, kind in (_TABLES | _LISTS).items()
@@ -148,8 +153,13 @@ class _Reader:
         if self._path is None:  # flags describe one service, so a fleet or a proxy is its own
             services[0] = replace(services[0], **{name: name for name in ("fleet", "proxy") if built[name]})
         budgets = {fleet.name: fleet.max_connections for fleet in built["fleet"]}
-        # As in a real pool, the size under a fleet budget defaults to all of it.
-        services = [replace(each, size=each.size or budgets.get(each.fleet)) for each in services]
+        services = [
+            self._without_window(index, replace(each, fleet_budget=budgets.get(each.fleet)))
+            for index, each in enumerate(services)
+        ]
+        if ("database", 0, "engine") not in self._given:
+            engine = min((each.library.engines for each in services), key=len)[0]
+            single["database"] = replace(single["database"], engine=engine)
         trace = single["traffic"].trace
         if trace and self._path and not any(flag.key == "trace" for flag in flags):
             single["traffic"] = replace(single["traffic"], trace=str(self._path.parent / trace))
@@ -159,8 +169,33 @@ class _Reader:
             proxies=tuple(built["proxy"]),
             others=tuple(built["other"]),
             retry=next(iter(built["retry"]), None),
+            notes=tuple(self._notes),
             **single,
         )
+
+    def _without_window(self, index: int, service: Service) -> Service:
+        """A tenant window's keys may stay in the file while `pool` is changed to try another kind."""
+        given = {key for key in WINDOW_KEYS if ("service", index, key) in self._given}
+        if service.pool == FOREBAY and "window" in given and not service.size:
+            self._check_floor(index, service)
+            size = window_sockets(replace(service, pool=WINDOW))
+            self._notes.append(
+                f"{service.name} has a window and no size, so its budget is that window's {figure(size)}."
+            )
+            self._given.remove(("service", index, "window"))
+            return replace(service, size=size)
+        foreign = given - set(service.library.keys)
+        if unused := {key for key in foreign if ("service", index, key) not in self._flagged}:
+            self._given -= {("service", index, key) for key in unused}
+            self._notes.append(
+                f"{service.name} is counted as {service.pool}, without its {', '.join(sorted(unused))}:"
+                f' for a window of pools, set pool = "{WINDOW}".'
+            )
+        return replace(service, **{key: getattr(Service, key) for key in unused})
+
+    def _check_floor(self, index: int, service: Service) -> None:
+        if service.base and (service.floor or 0) > service.base:
+            self.fail(("service", index, "floor"), f"floor is above base; lower it to {service.base} or less")
 
     def _tables(self) -> dict[str, list[dict[str, Any]]]:
         tables: dict[str, list[dict[str, Any]]] = {name: [] for name in _TABLES | _LISTS}
@@ -284,8 +319,7 @@ class _Reader:
             fail("pool", f"{service.pool} does not speak {plan.database.engine}; set engine to {engines}")
         if service.most_replicas < service.replicas:
             fail("max_replicas", f"max_replicas is below replicas; raise it to {service.replicas} or more")
-        if service.base and (service.floor or 0) > service.base:
-            fail("floor", f"floor is above base; lower it to {service.base} or less")
+        self._check_floor(index, service)
         if service.fleet and service.pool != FOREBAY:
             fail("fleet", f"{service.pool} cannot join a fleet budget; use forebay, or a proxy")
         if service.fleet and service.proxy:
@@ -312,10 +346,19 @@ class _Reader:
                 fail("central", str(error))
             if plan.database.engine == "mongodb" and budget - service.central < 2:
                 fail("size", "a MongoDB client needs a monitor and a socket; leave tenants at least 2")
+            if (service.fleet_budget or inf) < (least := plan.least(service)):
+                self.fail(
+                    (
+                        "fleet",
+                        [each.name for each in plan.fleets].index(service.fleet or ""),
+                        "max_connections",
+                    ),
+                    f"a process of {service.name} needs {least} sockets to serve; raise the fleet's budget",
+                )
 
 
 def _keys(kind: type) -> list[str]:
-    return [field.name for field in fields(kind)]
+    return [field.name for field in fields(kind) if field.metadata]
 
 
 def _syntax_error(path: Path, text: str, message: str) -> str:

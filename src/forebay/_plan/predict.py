@@ -134,7 +134,13 @@ def _fleet_share(plan: Plan, fleet: Fleet, service: Service) -> int:
     if sum(each.replicas * each.processes for each in members) > min(fleet.max_connections, _MOST_SLOTS):
         return 0
     processes = [each for each in members for _ in range(each.replicas * each.processes)]
-    bids = [Bid(Usage(demand=int(demand.pool_size(each))), each.weight) for each in processes]
+    bids = [
+        Bid(
+            Usage(least=plan.least(each), demand=int(demand.pool_size(each))),
+            each.weight or (0.5 if each.profile == "worker" else 1.0),
+        )
+        for each in processes
+    ]
     shares = zip(processes, divide(fleet.max_connections, bids), strict=True)
     return min((share for each, share in shares if each == service), default=0)
 

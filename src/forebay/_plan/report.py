@@ -5,7 +5,7 @@ from math import inf
 from typing import Any
 
 from forebay._plan import advice, demand
-from forebay._plan.breaks import Break, Room, breaks, rooms
+from forebay._plan.breaks import Break, Room, breaks, fits, rooms
 from forebay._plan.model import FORMAT, Plan, Service
 from forebay._plan.predict import Prediction, predict, rate_of
 from forebay._plan.trace import Trace, TraceOptions, read_trace
@@ -39,12 +39,12 @@ class Report:
 
     @property
     def fits(self) -> bool:
-        return self.demand.peak <= self.plan.database.usable
+        return fits(self.plan)
 
 
 def build(plan: Plan, options: TraceOptions | None = None, *, simulate: bool = True) -> Report:
     trace = read_trace(plan.traffic.trace, options or TraceOptions()) if plan.traffic.trace else None
-    if trace and not plan.tenants.count:
+    if trace and len(trace.names) > (plan.tenants.count or 0):
         plan = replace(plan, tenants=replace(plan.tenants, count=len(trace.names)))
     simulated = (
         predict(plan, each, trace if each is plan.served else None) for each in plan.services if simulate
@@ -76,7 +76,7 @@ def _load(plan: Plan, service: Service, predictions: list[Prediction]) -> Load |
     whole = processes and slots * processes
     for part in demand.demand(plan).parts:
         if (part.kind, part.name) in (("fleet", service.fleet), ("proxy", service.proxy)):
-            whole = min(whole, part.sockets.steady)
+            slots, whole = min(slots, part.sockets.steady), min(whole, part.sockets.steady)
     return Load(
         service.name, hold, slots, _whole(slots / hold), _whole(whole / hold), rate, rate and rate * hold
     )

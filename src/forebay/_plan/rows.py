@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -21,15 +21,22 @@ _HEADER_WITHIN = 50
 _SEPARATORS = ",;\t|"
 # In order of preference, without case, punctuation or a unit.
 _NAMES = {
-    "time": "timestamp datetime starttime startedat start time ts eventtime timeiso8601 timelocal createdat"
-    " logtime receivedat arrival arrivedat arrivaltime epoch unixtime msec when at t date",
-    "tenant": "tenant tenantid tenantname tenantslug xtenant xtenantid httpxtenant customer customerid"
-    " customername org orgid organization organizationid organisation organisationid account accountid"
-    " workspace workspaceid company companyid shop shopid client clientid database db dbname datname schema",
-    "duration": "hold holdtime held dbtime dbduration duration elapsed elapsedtime latency responsetime"
-    " requesttime requestduration timetaken took dur runtime",
+    "time": "timestamp datetime starttime startedat start time ts eventtime"
+    " requestedat createdat logtime receivedat arrival arrivedat arrivaltime epoch unixtime"
+    " msec timeiso8601 timelocal when at t zeitstempel zeitpunkt uhrzeit zeit date datum",
+    "tenant": "tenant tenantid tenantname tenantslug tenantkey customer customerid customername org orgid"
+    " organization organizationid organisation organisationid account accountid workspace workspaceid company"
+    " companyid shop shopid mandant kunde client clientid database db dbname datname schema",
+    "duration": "hold holdtime held dbtime dbduration querytime duration elapsed elapsedtime latency"
+    " upstreamresponsetime responsetime requesttime requestduration timetaken took dur runtime dauer",
 }
+_RANKS = {
+    role: {name: rank for rank, name in enumerate(names.split())}
+    for role, names in (_NAMES | {"date": "date datum"}).items()
+}
+_HEADER_PREFIX = re.compile(r"^(?:http[_-])?x[_-]|^http_", re.IGNORECASE)  # nginx's $http_x_tenant_id
 _WORD = re.compile(r"[^\W_A-Z]+|[A-Z]+(?![a-z])|[A-Z][a-z0-9]+")
+_STARTS_WITH_DIGIT = re.compile(rf"""(?:^|[{_SEPARATORS}])[\s"]*\d""")  # any cell of a line
 _ASIDES = {"in", "utc", "gmt", "local", "iso", "unix", "epoch"}
 
 
@@ -51,6 +58,7 @@ class Columns:
     duration: Column | None
     date: Column | None  # where the date stands apart from the time of day
     commas_are_usual: bool = False
+    time_is_chosen: bool = False
 
 
 _NO_COLUMNS = Columns(Column(0, "", None), Column(0, "", None), None, None)
@@ -88,14 +96,23 @@ def rows(lines: Iterator[str], chosen: Mapping[str, str]) -> Iterator[Row]:
             raise TraceError(
                 skipped + 1, "this is one JSON array; write an object a line, as jq -c '.[]' does"
             )
-        for separator in _SEPARATORS:
-            if columns := _columns(_cells(line, separator), chosen, separator == ";"):
-                return _csv_rows(chain(head[skipped:], lines), skipped, separator, columns)
+        if header := _header(line, chosen):
+            # A title may hold the words of a header, but then the real one follows it.
+            below = next((each for each in head[skipped + 1 :] if each.strip(_SEPARATORS + " \n")), "")
+            if _STARTS_WITH_DIGIT.search(below) or not _header(below, chosen):
+                return _csv_rows(chain(head[skipped:], lines), skipped, *header)
     if not any(line.strip() for line in head):
         raise TraceError(None, "it is empty; give a header and one request a line")
     widths = [(_cells(line, each), number) for number, line in enumerate(head, 1) for each in _SEPARATORS]
     cells, number = max(widths, key=lambda each: sum(bool(cell.strip()) for cell in each[0]))
     raise TraceError(number, _lacking(cells, chosen))
+
+
+def _header(line: str, chosen: Mapping[str, str]) -> tuple[str, Columns] | None:
+    for separator in _SEPARATORS:
+        if columns := _columns(_cells(line, separator), chosen, separator == ";"):
+            return separator, columns
+    return None
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -105,14 +122,20 @@ def _cells(line: str, separator: str) -> list[str]:
         return []
 
 
+@lru_cache(maxsize=4096)
 def _meanings(name: str) -> tuple[tuple[str, ...], float | None]:
     """ "http.Duration (ms)" may mean "httpduration" or "duration", and has the unit 0.001."""
-    words = [word.lower() for word in _WORD.findall(name)]
+    if name.strip(" $") == "time_local":  # nginx's has whole seconds, so its msec comes first
+        return ("timelocal",), None
+    parts = [
+        [word.lower() for word in _WORD.findall(_HEADER_PREFIX.sub("", part))] for part in name.split(".")
+    ]
+    words = [word for part in parts for word in part]
     unit = None
     while len(words) > 1 and (words[-1] in _ASIDES or words[-1] in SECONDS_IN):
         unit = SECONDS_IN.get(words.pop(), unit)
-    last_part = [word.lower() for word in _WORD.findall(name.rpartition(".")[2])]
-    return ("".join(words), "".join(word for word in last_part if word in words)), unit
+    starts = accumulate(map(len, parts[:-1]), initial=0)
+    return tuple("".join(words[start:]) for start in starts), unit
 
 
 def _find(role: str, names: Sequence[str], chosen: Mapping[str, str]) -> Column | None:
@@ -120,17 +143,20 @@ def _find(role: str, names: Sequence[str], chosen: Mapping[str, str]) -> Column 
     if role in chosen:
         matches = (at for at, name in enumerate(names) if squeezed(name) == squeezed(chosen[role]))
     else:
-        wanted = _NAMES.get(role, role).split()
-        matches = (at for word in wanted for at, (spellings, _) in enumerate(meanings) if word in spellings)
+        ranks = _RANKS[role]
+        known = [
+            (ranks[word], at) for at, (words, _) in enumerate(meanings) for word in words if word in ranks
+        ]
+        matches = (at for _, at in sorted(known))
     at = next(matches, None)
     return None if at is None else Column(at, names[at].strip(), meanings[at][1])
 
 
 def _columns(names: Sequence[str], chosen: Mapping[str, str], commas_are_usual: bool) -> Columns | None:
-    time, tenant, duration, date = (_find(role, names, chosen) for role in (*_NAMES, "date"))
+    time, tenant, duration, date = (_find(role, names, chosen) for role in _RANKS)
     if time is None or tenant is None or (duration is None and "duration" in chosen):
         return None
-    return Columns(time, tenant, duration, None if date == time else date, commas_are_usual)
+    return Columns(time, tenant, duration, None if date == time else date, commas_are_usual, "time" in chosen)
 
 
 def _lacking(names: Sequence[str], chosen: Mapping[str, str]) -> str:
@@ -138,11 +164,18 @@ def _lacking(names: Sequence[str], chosen: Mapping[str, str]) -> str:
     role = next((role for role in needed if _find(role, names, chosen) is None), "time")
     found = ", ".join(quoted(name) for name in names[:12])
     what = f"is called {quoted(chosen[role])}" if role in chosen else f"is known as the {role}"
-    return f"no column {what} among {found}; name one {role} in a header, or choose it with --{role}-column"
+    return (
+        f"no column {what} among {found}; call one {role!r} in the header, or choose it with --{role}-column"
+    )
 
 
-def _with_date(date: str, time: str) -> str:
-    return f"{date} {time}" if ":" in time[:3] else time
+def _with_date(date: str, time: str, columns: Columns, line: int) -> str:
+    if ":" in time[:3]:
+        return f"{date} {time}"
+    if ":" in date and not columns.time_is_chosen and re.fullmatch(r"\d{1,8}([.,]\d+)?", time):
+        problem = f"{quoted(columns.time.name)} may be a duration, since the date has a time of day"
+        raise TraceError(line, f"{problem}; choose with --time-column and --duration-column")
+    return time
 
 
 def _csv_rows(lines: Iterable[str], skipped: int, separator: str, columns: Columns) -> Iterator[Row]:
@@ -179,7 +212,7 @@ def _csv_rows(lines: Iterable[str], skipped: int, separator: str, columns: Colum
                 columns = replace(columns, duration=duration._replace(unit=unit))  # a row of units
                 continue
             if date:
-                when = _with_date(cells[date.position].strip(), when)
+                when = _with_date(cells[date.position].strip(), when, columns, line)
             yield (
                 line,
                 columns,
@@ -200,7 +233,7 @@ def _is_footer(cells: Sequence[str]) -> bool:
 def _json_rows(lines: Iterable[str], skipped: int, chosen: Mapping[str, str]) -> Iterator[Row]:
     # Numbers stay as they were typed, so that both formats read them alike.
     decode = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str).decode
-    columns_of = lru_cache(maxsize=256)(partial(_columns, chosen=chosen, commas_are_usual=False))
+    columns_of = lru_cache(maxsize=2048)(partial(_columns, chosen=chosen, commas_are_usual=False))
     first_stray, has_tenants = None, False
     for number, line in enumerate(lines, skipped + 1):
         if line.isspace() or line.startswith("#"):
@@ -210,7 +243,7 @@ def _json_rows(lines: Iterable[str], skipped: int, chosen: Mapping[str, str]) ->
             if not isinstance(record, dict):
                 raise ValueError("not an object")
             if line.count("{") > 1:
-                record = dict(_flattened(record))
+                record = _flattened(record, "", {})
         except (ValueError, RecursionError) as error:
             problem = getattr(
                 error, "msg", "too deeply nested" if isinstance(error, RecursionError) else error
@@ -233,7 +266,7 @@ def _json_rows(lines: Iterable[str], skipped: int, chosen: Mapping[str, str]) ->
         if type(time) is not str or type(tenant) is not str or type(duration) is not str:
             time, tenant, duration = (_json_text(cell, number) for cell in (time, tenant, duration))
         if columns.date:
-            time = _with_date(_json_text(cells[columns.date.position], number), time)
+            time = _with_date(_json_text(cells[columns.date.position], number), time, columns, number)
         yield number, columns, time.strip(), tenant.strip(), duration.strip()
     if first_stray and not has_tenants:
         raise TraceError(first_stray[0], _lacking(first_stray[1], chosen))
@@ -245,9 +278,10 @@ def _json_text(cell: object, line: int) -> str:
     raise TraceError(line, f"{quoted(cell)} cannot be a time, tenant or duration; write a text or a number")
 
 
-def _flattened(record: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+def _flattened(record: Mapping[str, object], prefix: str, flat: dict[str, object]) -> dict[str, object]:
     for name, value in record.items():
-        if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{name}.")
+        if type(value) is dict:
+            _flattened(value, f"{prefix}{name}.", flat)
         else:
-            yield prefix + name, value
+            flat[prefix + name] = value
+    return flat

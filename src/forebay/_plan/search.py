@@ -40,7 +40,8 @@ class Search:
         first = max(0, min(busiest_second(self.load.times)[0] - most // 2, count - most))
         self._mix = range(first, min(count, first + most))
         # From the whole workload: the mix's own would foretell the trial's rare tenants.
-        visits = Counter(zip(self.load.processes, self.load.tenants, strict=True))
+        step = count // _LONG_WORKLOAD + 1
+        visits = Counter(zip(self.load.processes[::step], self.load.tenants[::step], strict=True))
         self._regulars = visits.most_common(min(_MOST_WARMED, self.resident * len(self.load.weights)))
 
     def breaking_rate(self, ceiling: float) -> tuple[float, list[Trial]]:

@@ -10,14 +10,16 @@ from random import Random
 from unicodedata import normalize
 
 from forebay._errors import ConfigError
-from forebay._plan.cells import MICRO, Durations, Times
+from forebay._plan.cells import MICRO, NAME_THE_UNIT, CellError, Durations, Times
 from forebay._plan.rows import Columns, Row, TraceError, opened, rows
-from forebay._plan.values import LARGEST, plural, quoted, squeezed
+from forebay._plan.values import LARGEST, LONGEST, plural, quoted, squeezed
 
 MOST_REQUESTS = 10_000_000
 MOST_TENANTS = LARGEST
 LONGEST_NAME = 1000
 _TENANT_BITS, _HOLD_BITS = 20, 37  # a million tenants; a day in microseconds
+_NO_TENANT = {"", "-", "NULL", "\\N"}
+_MOST_COMPARED = 50_000
 _NO_VALUE = {"", "-", "null", "none", "n/a", "na", "nan", "\\n"}
 
 
@@ -59,6 +61,7 @@ class _Reading:
         self._options = options
         self._names: dict[str, int] = {}
         self._times, self._tenants, self._holds = array("q"), array("i"), array("q")
+        self._lines = array("q")
         self._notes: list[str] = []
         self._clock: Times | None = None
         self._lengths: dict[float | None, Durations] = {}
@@ -78,7 +81,7 @@ class _Reading:
         names, times, tenants, holds = self._names, self._times, self._tenants, self._holds
         current, tenantless = None, 0
         for line, columns, time, tenant, duration in found:
-            if tenant in ("", "-"):
+            if tenant in _NO_TENANT:
                 tenantless += 1
                 continue
             if columns is not current:
@@ -88,9 +91,9 @@ class _Reading:
             try:
                 if not time:
                     raise ValueError("every request needs one; fill it in or remove the row")
-                times.append(clock.read(time, len(times), line))
+                times.append(clock.read(time, len(times)))
                 role, cell = "duration", duration
-                holds.append(-1 if duration.lower() in _NO_VALUE else lengths.read(duration))
+                holds.append(-1 if duration.lower() in _NO_VALUE else lengths.read(duration, len(holds)))
             except ValueError as error:
                 raise TraceError(line, f"the {role} is {quoted(cell)}: {error}") from None
             place = names.get(tenant)
@@ -100,6 +103,7 @@ class _Reading:
                     raise TraceError(line, f"a trace has at most {limits}; check --tenant-column")
                 place = names[tenant] = len(names)
             tenants.append(place)
+            self._lines.append(line)
             if len(times) > MOST_REQUESTS:
                 raise TraceError(
                     line, f"a trace has at most {MOST_REQUESTS:,} requests; export a shorter period"
@@ -111,32 +115,36 @@ class _Reading:
         clock = self._clock
         if clock is None or not self._times:
             raise TraceError(None, "it has no request with a tenant; put one on each line under the header")
-        if not clock.settle(self._times) and clock.doubt:
-            line, text = clock.doubt
-            raise TraceError(
-                line,
-                f"{quoted(text)} may have the day or the month first, and no other row tells;"
-                " add --date-order dmy or --date-order mdy",
-            )
+        role = "time"
+        try:
+            clock.settle(self._times)
+            role = "duration"
+            for each in self._lengths.values():
+                each.numbers.settle(self._holds, LONGEST * MICRO)
+        except CellError as error:
+            raise TraceError(self._lines[error.row], f"the {role} is in doubt: {error}") from None
         if clock.may_be_days(self._times):
             problem = "its times may be seconds or a spreadsheet's days; name the column time_s or time_days"
             raise TraceError(None, problem)
         if any(each.assumed_seconds for each in self._lengths.values()):
-            if sum(hold >= MICRO for hold in self._holds) > sum(0 <= hold < MICRO for hold in self._holds):
+            if sum(hold >= MICRO for hold in self._holds) > sum(0 < hold < MICRO for hold in self._holds):
                 raise TraceError(
                     None,
                     "its durations have no unit, and most are 1 or more, so they may be seconds or"
-                    " milliseconds; name the column duration_ms or duration_s, or add --duration-unit",
+                    f" something shorter; {NAME_THE_UNIT}",
                 )
             self._notes.append("The durations have no unit and are read as seconds.")
 
     def _in_order(self) -> Trace:
         """Each request is packed into one integer, which sorts fast and takes a third of a tuple's room."""
         names = sorted(self._names)
-        self._note_lookalikes(names)
-        places = [0] * len(names)
+        if len(names) <= _MOST_COMPARED:
+            self._note_lookalikes(names)
+        places = array("i", [0]) * len(names)
         for place, name in enumerate(names):
             places[self._names[name]] = place
+        self._names.clear()
+        del self._lines[:]
         start, shift = min(self._times), _TENANT_BITS + _HOLD_BITS
         packed = [
             (time - start) << shift | places[tenant] << _HOLD_BITS | hold + 1
@@ -144,6 +152,7 @@ class _Reading:
         ]
         packed.sort()
         tick = self._coarse_tick()
+        del self._times[:], self._tenants[:], self._holds[:]
         if packed[0] >> shift == packed[-1] >> shift:
             raise TraceError(
                 None, "all its requests have one time, so it has no rate; export a longer period"

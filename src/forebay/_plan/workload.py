@@ -2,9 +2,9 @@
 
 from array import array
 from bisect import bisect_left
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from heapq import nlargest
 from itertools import accumulate, compress, pairwise
 from math import exp, expm1, log, sqrt
 from random import Random
@@ -63,9 +63,7 @@ def _groups_of(names: Sequence[str], loads: Sequence[float], layout: Layout, rng
     replicas = {f"replica-{number + 1}": number for number in range(layout.groups)}
     listed = list(replicas)
     groups = rng.choices(range(layout.groups), k=len(names))
-    for tenant in sorted(range(len(names)), key=loads.__getitem__, reverse=True)[
-        : _MOST_HASHES // len(listed)
-    ]:
+    for tenant in nlargest(_MOST_HASHES // len(listed), range(len(names)), key=loads.__getitem__):
         groups[tenant] = replicas[replica_for(names[tenant], listed)]
     return groups
 
@@ -176,8 +174,9 @@ def _sweeps(stated: Stated, until: float) -> list[tuple[float, int, int]]:
 
 def from_trace(trace: Trace, layout: Layout, idle_timeout: float) -> Workload:
     rng = Random(0)
-    counts = Counter(trace.tenants)
-    loads = [counts[tenant] for tenant in range(len(trace.names))]
+    loads = [0] * len(trace.names)
+    for tenant in trace.tenants:
+        loads[tenant] += 1
     groups = _groups_of(trace.names, loads, layout, rng)
     chosen, weights, each = _sample(groups, loads, layout)
     times, tenants, holds = trace.times, trace.tenants, trace.holds
