@@ -15,6 +15,7 @@ from forebay._observe import ticks
 from forebay._observe.sites import Site
 from forebay._pool import explain
 from forebay._pool.engine import Engine
+from forebay._pool.fleet import Seat
 from forebay._pool.waits import end_wait
 from forebay._proxy.wire import WireError
 
@@ -211,7 +212,7 @@ class Lender:
                 wait.cause = group.obstacle
                 if scheduler.queue.size > engine.ledger.tick.peak_waiting:
                     engine.ledger.note_depth(scheduler.queue.size)
-                if engine.seat is not None:
+                if isinstance(engine.seat, Seat):
                     engine.seat.notice(scheduler, ticket)
             if scheduler.woken:
                 engine.wake_waiters()
