@@ -5,13 +5,13 @@ import multiprocessing.util
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from forebay._errors import ConfigError
 from forebay._observe import channel, live
 from forebay._observe.channel_counts import BOUNDS, MICROSECONDS, OTHER_POOLS, Counts, counts
-from forebay._observe.channel_identity import Identity, master_of, user_of
+from forebay._observe.channel_identity import master_of
 from forebay._observe.channel_ledger import Book, Ledger
 from forebay._observe.channel_places import chosen_place
 from forebay._observe.channel_reader import call
@@ -113,7 +113,7 @@ class Collector(registry.Collector):
             book.enter(seen)
             return book.totals()
         try:
-            return _settle(seen)
+            return ledger.settle(seen)
         except OSError as error:  # no counters are better than counters that fall
             logger.warning("counters and histograms are left out until TMPDIR can be written to: %s", error)
             return {}
@@ -174,16 +174,6 @@ def _is_master() -> bool:
     return master_of(channel.identity().service) == os.getpid()
 
 
-def _settle(seen: Mapping[Identity, Counts]) -> Counts:
-    service = channel.identity().service
-    ledger, master = Ledger(service), master_of(service)
-    totals = ledger.settle(seen)
-    # Nothing outlives process 1, and a shell cannot tell another user's master from one that has ended.
-    if master and master not in (1, _imported_by) and user_of(master) == os.geteuid():
-        ledger.remove_after(master)
-    return totals
-
-
 def _hand_over() -> None:
     """At exit: a worker leaves its last counts to the others, and a master takes the ledger along."""
     ledger = Ledger(channel.identity().service)
@@ -192,7 +182,7 @@ def _hand_over() -> None:
             if ledger.exists():
                 ledger.remove()
         elif last := counts():
-            _settle({channel.identity(): last})
+            ledger.settle({channel.identity(): last})
 
 
 def _follow_celery() -> None:
@@ -201,7 +191,6 @@ def _follow_celery() -> None:
         signals.worker_process_shutdown.connect(lambda **_: _hand_over(), weak=False, dispatch_uid=__name__)
 
 
-_imported_by = os.getpid()
 atexit.register(_hand_over)
 os.register_at_fork(before=_follow_celery)
 # The children that `multiprocessing` forks run its finalizers, and not those of `atexit`.

@@ -130,26 +130,26 @@ def test_any_worker_gives_the_totals_as_workers_come_and_go(launch, puppet, tmp_
     server.scrape()
 
 
-@pytest.mark.parametrize("loading", [["--preload"], []], ids=["in the master", "in each worker"])
-def test_a_lone_worker_that_is_recycled_loses_nothing_and_no_file_stays(launch, tmp_path, loading):
-    server = Gunicorn(launch, *loading, "--max-requests=3")
+def test_a_lone_worker_that_is_recycled_loses_nothing_and_no_file_stays(launch, tmp_path):
+    server = Gunicorn(launch, "--preload", "--max-requests=3")
     assert len({server.work() for _ in range(7)}) == 3
     server.scrape()
     server.master.terminate()
     server.master.wait()
-    if loading:
-        assert list(tmp_path.glob("tmp/*/*")) == []
-    eventually(lambda: not list(tmp_path.glob("tmp/*/*")))
+    assert list(tmp_path.glob("tmp/*/*")) == []
 
 
-def test_uvicorns_workers_are_one_service_and_no_file_stays_though_a_signal_ends_them(launch, tmp_path):
+def test_uvicorns_workers_are_one_service_whose_file_the_next_service_removes(launch, tmp_path):
     server = Uvicorn(launch, "--workers=2")
     until_two(server.work)
     until_two(lambda: server.scrape()[0])
-    assert list(tmp_path.glob("tmp/*/*"))
+    (left,) = tmp_path.glob("tmp/*/*")
     server.master.terminate()
     server.master.wait()
-    eventually(lambda: not list(tmp_path.glob("tmp/*/*")))
+    successor = Gunicorn(launch, "--max-requests=3")
+    assert len({successor.work() for _ in range(7)}) == 3
+    successor.scrape()
+    assert not left.exists()
 
 
 def test_workers_of_multiprocessing_count_when_ended_or_frozen(puppet):

@@ -9,7 +9,6 @@ import fcntl
 import json
 import os
 import shutil
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -24,11 +23,6 @@ from forebay._observe.channel_places import private_directory
 
 _PREFIX = "totals-1."  # with the version of the format
 _PATIENCE = 0.5  # with a worker that was frozen while it held the lock
-# It ignores the signal with which a service manager ends the master and all the rest, and ends just after.
-_REMOVE_AFTER = """
-trap "" TERM
-(while kill -0 "$1"; do [ -d "$2" ] && sleep 1 || exit; done; rm -rf "$2") &
-"""
 
 
 @dataclass(slots=True)
@@ -74,22 +68,6 @@ class Ledger:
 
     def remove(self) -> None:
         shutil.rmtree(self._directory(), ignore_errors=True)
-
-    def remove_after(self, master: int) -> None:
-        """One shell waits for the master's end, which no worker lives to see."""
-        directory = self._directory()
-        with suppress(OSError):  # it is waiting already, or there is no shell
-            (directory / "watched").touch(exist_ok=False)
-            subprocess.run(
-                ["/bin/sh", "-c", _REMOVE_AFTER, "forebay-cleanup", str(master), directory],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                cwd="/",
-                env={"PATH": os.defpath},
-                start_new_session=True,
-                check=False,
-            )
 
     def _directory(self) -> Path:
         refusals = []
