@@ -15,6 +15,7 @@ from sqlalchemy.orm import Session
 import forebay
 from forebay.asgi import TenantMiddleware
 from forebay.sqlalchemy import create_engine, pool_of
+from testbed import PgBouncer
 from tests.harness import until
 
 
@@ -173,6 +174,41 @@ def test_a_django_view_is_named_with_its_route(postgres, tmp_path):
     assert finding["site"].rpartition("/")[2] in (f"views.py:{line - 2}", f"views.py:{line - 1}")
 
 
+GEVENT = """
+from gevent import monkey
+monkey.patch_all()
+import os, sys, time
+import gevent, forebay
+
+def leak():
+    kept.append(lease := pool.connection())
+    lease.__enter__()
+
+def pause(seconds):
+    with pool.connection():
+        time.sleep(seconds)
+
+pool, kept = forebay.Pool(sys.argv[1], max_connections=2, acquire_timeout=60), []
+for _ in range(5):
+    pause(0)
+if sys.argv[2] == "leak":
+    gevent.spawn(lambda: [leak() for _ in range(3)])
+else:
+    for _ in range(3):
+        gevent.spawn(pause, 60)
+while pool.stats().longest_hold < 1.2 or not (found := pool.diagnose()):
+    time.sleep(0.05)
+print(found[0].code, flush=True)
+os._exit(0)
+"""
+
+
+@pytest.mark.parametrize("code", ["leak", "held-outside-database"])
+def test_under_gevent_a_leak_is_told_from_a_block_that_pauses(tmp_path, code):
+    command = [sys.executable, "-c", GEVENT, f"sqlite:///{tmp_path}/app.db", code]
+    assert subprocess.check_output(command, text=True, timeout=50).strip() == code
+
+
 async def test_mongodb_holds_are_judged_against_the_budget_less_its_monitors(mongo):
     async def pay():
         async with pool.connection() as database:
@@ -196,3 +232,19 @@ def test_postgresql_and_mysql_say_how_full_they_are(postgres, mariadb):
             pool.execute("select 1")
             [use] = pool.report().servers
         assert 0 < use.used < use.limit == limit
+
+
+def test_nothing_is_asked_through_a_pooler(postgres):
+    postgres.create_databases(["diagnosed_pooler"])
+    with PgBouncer(postgres, "transaction") as pooler, forebay.Pool(pooler.url("diagnosed_pooler")) as pool:
+        pool.execute("select 1")
+        assert pool.report().servers == ()
+
+
+def test_a_server_that_refuses_to_say_how_full_it_is_costs_no_connection(postgres):
+    postgres.create_databases(["diagnosed_refusal"])
+    with postgres.admin("diagnosed_refusal") as admin:
+        admin.execute("revoke execute on function pg_stat_get_activity from public")
+    with forebay.Pool(postgres.url("diagnosed_refusal")) as pool:
+        assert pool.fetchone("select 1") == (1,)
+        assert (pool.report().servers, pool.stats().connects, pool.stats().connect_failures) == ((), 1, 0)

@@ -19,7 +19,7 @@ from forebay._observe.finding import Finding
 from forebay._observe.histogram import Histogram
 from forebay._observe.ledger import Ledger
 from forebay._observe.regime import regime
-from forebay._observe.report import Gauges, Limits, Report, ServerUse, merge
+from forebay._observe.report import Counts, Gauges, Limits, Report, ServerUse, merge
 from forebay._observe.sites import Site
 from forebay._observe.stats import Counters
 from forebay._observe.ticks import Wait
@@ -27,8 +27,8 @@ from tests.harness import logged, until
 
 
 class World:
-    def __init__(self, size=4):
-        self.now, self.size = 1000.0, size
+    def __init__(self, size=4, cause="max_connections"):
+        self.now, self.size, self.cause = 1000.0, size, cause
         self.ledger = Ledger("db", Counters(), self.now)
         self.site = Site("shop/checkout.py:41")
 
@@ -39,7 +39,7 @@ class World:
         tally.held, tally.in_database = held, in_database
         self.ledger.tick.holds.append(held)
         if waited:
-            self.ledger.end_wait(Wait(self.site, 1, self.now, tenant, "max_connections", waited))
+            self.ledger.end_wait(Wait(self.site, 1, self.now, tenant, self.cause, waited))
 
     def run(self, seconds, held, in_database, waited=0.0):
         """Every connection is busy."""
@@ -89,6 +89,67 @@ def test_a_fault_is_not_diluted_by_earlier_health_and_ends_with_the_window():
     world.run(35, held=0.01, in_database=0.01)
     assert codes(world.report()) == []
     assert world.report().total.hold.count == 4 * (5000 + 10 + 3500)
+
+
+@pytest.mark.parametrize(("in_database", "code"), [(2, "slow-queries"), (0.001, "held-outside-database")])
+def test_holders_that_release_after_the_last_waiter_has_left_are_still_blamed(in_database, code):
+    world = World()
+    world.advance(0.5)
+    world.ledger.end_wait(Wait(Site("bystander.py:1"), 1, world.now, None, "max_connections", 0.3, "timeout"))
+    world.advance(0.1)
+    world.advance(1.4)
+    for _ in range(world.size):
+        world.lease(2, in_database)
+    for _ in range(2):  # as it is recorded, and once it is folded
+        [finding] = diagnose(Report.from_json(world.report().to_json()))
+        assert (finding.code, finding.site, finding.figures["hold"]) == (code, world.site.name, 2)
+        world.advance(1)
+        world.ledger.fold(world.now)
+
+
+def test_leases_taken_after_the_last_waiter_has_left_are_not_blamed():
+    world = World()
+    world.run(2, held=0.01, in_database=0.01, waited=0.05)
+    world.advance(1)
+    world.run(10, held=0.5, in_database=0.5)
+    assert codes(world.report()) == ["undersized"]
+
+
+@pytest.mark.parametrize("cause", ["fleet", "max_connections"])
+def test_a_pool_that_its_fleet_holds_back_is_told_to_enlarge_the_fleet(cause):
+    world = World(cause=cause)
+    world.run(2, held=0.01, in_database=0.01, waited=0.02)
+    report = world.report()
+    [finding] = diagnose(replace(report, limits=replace(report.limits, fleet=6)))
+    more = finding.figures["wanted"] - 4
+    assert finding.code == "undersized" and 8 <= more <= 9
+    assert finding.remedy.startswith(f"Raise the fleet's max_connections from 6 to {6 + more}")
+
+
+def test_a_pool_shared_evenly_is_not_held_back_by_the_cap_on_each_tenant():
+    world = World(cause="max_per_tenant")
+    for _ in range(200):
+        for tenant in "abcd":
+            world.lease(0.01, 0.01, waited=0.05, tenant=tenant)
+        world.advance(0.01)
+    report = world.report()
+    [finding] = diagnose(replace(report, limits=replace(report.limits, tenant_cap=3)))
+    assert finding.remedy.startswith("Raise max_connections from 4 ")
+
+
+def test_churn_is_not_told_to_outgrow_the_server():
+    world = World()
+    for number in range(400):
+        world.lease(0.01, 0.01, tenant=f"t{number % 100}")
+        world.advance(0.01)
+    report = world.report()
+    report = replace(report, recent=replace(report.recent, counts=Counts(connects=400, evictions=396)))
+
+    def remedy(limit):
+        return diagnose(replace(report, servers=(ServerUse("postgresql://db:5432", limit, 5),)))[0].remedy
+
+    assert remedy(500).startswith("Raise max_connections to 100,")
+    assert remedy(97).startswith("The server has no room for 100 connections. Route")
 
 
 def test_many_tiny_waits_do_not_make_a_few_short_ones_long():

@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from math import ceil
 
-from forebay._observe.causes_holding import is_held_outside
-from forebay._observe.evidence import MATERIAL, Evidence, Load, Verdict, at, counted, rate
+from forebay._observe.causes_holding import SLOW, is_held_outside
+from forebay._observe.evidence import MATERIAL, MOST, Evidence, Load, Verdict, at, counted, is_starved, rate
 from forebay._observe.finding import Finding
 from forebay._observe.report import Report, Usage
 from forebay._observe.stats import duration
 
-_MOST = 0.6
 _MANY_TENANTS, _CROWD = 8, 50
 _FEW_PASSES = 3
 
@@ -22,7 +21,8 @@ def background_starvation(evidence: Evidence) -> Iterator[Verdict]:
 
     def in_calm(usage: Usage) -> tuple[int, float]:
         other = while_strained.get(usage.name) or Usage()
-        return usage.leases - other.leases, usage.held - other.held
+        late = [holder.held for holder in strained.outlasted if holder.site == usage.name]
+        return usage.leases - other.leases - len(late), usage.held - other.held - sum(late)
 
     def is_job(load: Load) -> bool:
         usage = load.usage
@@ -33,7 +33,7 @@ def background_starvation(evidence: Evidence) -> Iterator[Verdict]:
 
     jobs = {name: load for name, load in evidence.loads.items() if is_job(load)}
     share = evidence.share(sum(load.held - load.nested for load in jobs.values()))
-    if share < _MOST:
+    if share < MOST:
         return
     load = max(jobs.values(), key=lambda load: load.held)
     jobs = {name: other for name, other in jobs.items() if other.held >= load.held / 10}
@@ -43,7 +43,11 @@ def background_starvation(evidence: Evidence) -> Iterator[Verdict]:
     comes_and_goes = calm_seconds >= 0.3 and served_in_calm >= max(10, sum(s.leases for s in victims) / 4)
     if is_held_outside(load) and strained.spells < 2:  # it may as well be new code in a request
         comes_and_goes = False
-    if not delayed or not (comes_and_goes or load.usage.background or serves_requests):
+    is_certain = comes_and_goes or load.usage.background or serves_requests
+    # A job that never pauses: nothing is wrong with its leases, yet it is mostly other lines that wait.
+    is_sound = load.in_database < SLOW * load.leases and not is_held_outside(load)
+    starves = 2 * sum(site.delayed for site in victims if is_starved(site)) > evidence.queueing.delayed
+    if not delayed or not (is_certain or (is_sound and starves)):
         return
     site, route, size = load.usage.name, load.usage.route, evidence.limit[1]
     holding, lane = min(size, share * evidence.slot_time / evidence.seconds), max(1, size // 4)
@@ -53,12 +57,12 @@ def background_starvation(evidence: Evidence) -> Iterator[Verdict]:
         else f'Pass lane="background" at {site}. That lane takes at most {report.limits.background_lane}.'
     )
     yield Verdict(
-        1 + share,
+        1 + share if is_certain else MATERIAL,
         Finding(
             "background-starvation",
-            f"Waiting comes and goes with the job at {at(site, route)}. While it ran it held "
-            f"{holding:.1f} of "
-            f"{size} connections, and {counted(delayed, 'other request')} waited.",
+            f"{'Waiting comes and goes with' if comes_and_goes else 'Requests queue behind'} the job at "
+            f"{at(site, route)}. While it ran it held {holding:.1f} of {size} connections, "
+            f"and {counted(delayed, 'other request')} waited.",
             remedy,
             "The job takes longer, even when the other connections are idle.",
             {"share": share, "holding": holding, "spells": strained.spells, **evidence.suffering()},
@@ -75,18 +79,17 @@ def _runs_in_a_request(evidence: Evidence, usage: Usage) -> bool:
 
 def noisy_tenant(evidence: Evidence) -> Iterator[Verdict]:
     tenants, limits = evidence.strained.tenants, evidence.report.limits
-    held = {tenant.name: tenant.held for tenant in tenants}
-    for holder in evidence.working:
-        if holder.tenant and not holder.waits_at:
-            held[holder.tenant] = held.get(holder.tenant, 0.0) + evidence.time_of([holder])
+    held = evidence.tenant_time
     if len(held) < 2:
         return
-    name = max(held, key=held.__getitem__)
+    name, runner_up, *_ = sorted(held, key=held.__getitem__, reverse=True)
     share, holding = evidence.share(held[name]), min(limits.tenant_cap, held[name] / evidence.seconds)
     others = [tenant for tenant in tenants if tenant.name != name]
     delayed = sum(tenant.delayed for tenant in others)
     # The more tenants are at work, the less of the whole one needs to stand out.
-    stands_out = share >= (_MOST if len(others) > 1 else 0.75) if delayed else share >= 0.8
+    # Fair queueing holds it down as well, to not much over half where several others are busy.
+    least = 0.8 if not delayed else 0.75 if len(others) == 1 else MOST
+    stands_out = share >= least or (delayed and share >= 0.45 and held[name] >= 3 * held[runner_up])
     if not stands_out or 2 * limits.tenant_cap <= limits.capacity:
         return
     if not delayed and 2 * holding < limits.capacity * 0.8:
@@ -192,6 +195,13 @@ def tenant_churn(evidence: Evidence) -> Iterator[Verdict]:
     budget = report.limits.max_connections + ceil(
         (active - capacity) * report.limits.max_connections / capacity
     )
+    room = evidence.server_room
+    fits = room is None or budget <= report.limits.max_connections + room
+    larger = (
+        f"Raise max_connections to {budget:,}, or route"
+        if fits
+        else f"The server has no room for {budget:,} connections. Route"
+    )
     yield Verdict(
         churn_share(report),
         Finding(
@@ -200,7 +210,7 @@ def tenant_churn(evidence: Evidence) -> Iterator[Verdict]:
             f"({report.regime}). {cold:.0%} of "
             f"requests need a new connection, {rate(reconnects)}, at {duration(recent.connect.mean)} each. "
             f"The median wait is {duration(p50)} and the 99th percentile {duration(p99)}.",
-            f"Raise max_connections to {budget:,}, or route each tenant to one of {ceil(active / capacity)} "
+            f"{larger} each tenant to one of {ceil(active / capacity)} "
             "processes, or let tenants share an endpoint, with a schema or a row policy each.",
             "More server connections; or a sticky load balancer; or a migration and weaker isolation.",
             {

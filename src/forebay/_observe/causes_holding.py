@@ -71,7 +71,8 @@ def idle_in_transaction(evidence: Evidence) -> Iterator[Verdict]:
         h for h in evidence.working if h.in_transaction and h.quiet >= IDLE_TRANSACTION and not h.waits_at
     ]
     holders = evidence.stalled or slow
-    seen = [site for site in report.recent.sites if site.idle_transactions >= _SIGHTINGS and site.leases]
+    enough = 1 if evidence.hurts else _SIGHTINGS
+    seen = [site for site in report.recent.sites if site.idle_transactions >= enough and site.leases]
     if site := commonest(holder.site for holder in holders):
         holders = [holder for holder in holders if holder.site == site]
         longest, line = max(h.quiet for h in holders), commonest(h.line for h in holders)
@@ -79,7 +80,8 @@ def idle_in_transaction(evidence: Evidence) -> Iterator[Verdict]:
     elif seen:
         usage = max(seen, key=lambda usage: usage.idle_transactions)
         site, longest, line = usage.name, usage.longest_hold, usage.line
-        fact = f"Transactions from %s were seen idle {usage.idle_transactions} times, and lasted up to"
+        times = counted(usage.idle_transactions, "time")
+        fact = f"Transactions from %s were seen idle {times}, and lasted up to"
     else:
         return
     route = commonest(holder.route for holder in holders) or evidence.usage(site).route
@@ -175,9 +177,9 @@ def slow_queries(evidence: Evidence) -> Iterator[Verdict]:
             "slow-queries",
             f"{at(site, route)} spends {duration(in_database)} in the database on average, of a hold of "
             f"{duration(hold)}. At that, {size} connections serve {rate(size / hold)}.",
-            "Read the plans and lock waits of the statements there. At 10 ms they would "
-            f"serve {rate(size / 0.01)}. "
-            "Do not enlarge the pool: more slow statements at once slow each other.",
+            "Read the plans and lock waits of the statements there. "
+            f"At 10 ms a lease, the same connections would serve {rate(size / 0.01)}. "
+            f"Do not enlarge the pool: more slow statements at once slow each other.{evidence.lane_advice()}",
             "An index costs space and slows writes.",
             _figures(evidence, share, hold, in_database),
             site=site,
@@ -216,4 +218,4 @@ def _figures(evidence: Evidence, share: float, hold: float, in_database: float) 
 
 
 def _spent_at(line: str | None) -> str:
-    return f"; its holders were seen at {line}" if line else ""
+    return f"; holders were seen at {line}" if line else ""

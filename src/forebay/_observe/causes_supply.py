@@ -7,10 +7,9 @@ from forebay._observe.causes_crowding import churn_share
 from forebay._observe.evidence import MATERIAL, Evidence, Verdict, counted, rate
 from forebay._observe.finding import Finding
 from forebay._observe.live import MANY_REBUILDS
-from forebay._observe.report import Report, ServerUse, Waits
+from forebay._observe.report import Report, Waits
 from forebay._observe.stats import duration
 
-_NEARLY_FULL = 0.9
 _HEADROOM = 1.25
 _HOPELESS = 3  # times the ceiling
 _DEEP, _FLOOD = 12, 40  # waiters for each connection
@@ -55,12 +54,9 @@ def unreachable(evidence: Evidence) -> Iterator[Verdict]:
 
 
 def server_limit(evidence: Evidence) -> Iterator[Verdict]:
-    report, server = evidence.report, _fullest(evidence.report)
+    report, server, full = evidence.report, evidence.server, evidence.server_is_full
     refusals, own = report.recent.counts.server_refusals, report.gauges.in_use + report.gauges.idle
-    full = server is not None and server.used >= _NEARLY_FULL * server.limit
-    fleet = evidence.queues.get("fleet", Waits())
-    by_fleet = evidence.hurts and 2 * fleet.seconds > evidence.queueing.seconds
-    if not (refusals or full or by_fleet):
+    if not (refusals or full):
         return
     facts, figures = [], {"refusals": float(refusals), "own": own, "budget": report.budget}
     size = max(1, own // report.pools)
@@ -73,18 +69,16 @@ def server_limit(evidence: Evidence) -> Iterator[Verdict]:
             facts.append("The limit may be the role's or the database's own.")
         if full:
             size = max(1, int(own * 0.8 * server.limit / max(1, server.used)) // report.pools)
-    if by_fleet:
-        facts.append(f"{counted(fleet.delayed, 'request')} waited for a share of the fleet's budget.")
     facts.append(f"This pool has {own}, and may take {report.budget}.")
     cap = f"Lower max_connections to {size} and other clients' pools likewise, or share one fleet budget"
+    if report.limits.fleet:
+        cap = f"Lower the fleet's max_connections from {report.limits.fleet}, and other clients' pools"
     yield Verdict(
         2.0 if refusals else _ordinary_weight(evidence) if evidence.hurts else 0.01,
         Finding(
             "server-limit",
             " ".join(facts),
-            "Raise the fleet's max_connections if the server has room, or put `forebay proxy` in front of it."
-            if by_fleet and not (refusals or full)
-            else f"{cap}, or put `forebay proxy` in front of the server.",
+            f"{cap}, or put `forebay proxy` in front of the server.",
             "Requests wait in smaller pools; a fleet budget needs Redis; a proxy is one more hop to run.",
             {**figures, **evidence.suffering()},
         ),
@@ -154,44 +148,32 @@ def too_much_traffic(evidence: Evidence, explained: bool) -> Iterator[Verdict]:
         if at_gate:
             cause = "the middleware admits too few at once to keep the pool busy"
             remedy = "Raise the middleware's concurrency= if the process has room; otherwise add processes."
+        elif waits.shed:
+            cause, remedy = ceiling, "Add capacity or slow the callers down; shedding is already at work."
         else:
             cause = ceiling
-            remedy = (
-                "Add capacity or slow the callers down; shedding is already at work." if waits.shed else ""
-            )
-            remedy = (
-                remedy
-                or f"Bound inbound work, with the middleware or max_waiting={bound}, and shed the rest."
-            )
+            remedy = f"Bound inbound work, with the middleware or max_waiting={bound}, and shed the rest."
         yield Verdict(
             1.05 if flood else _ordinary_weight(evidence),
             Finding(
                 "overload",
                 f"Up to {counted(peak, 'request')} waited at once and "
                 f"{rate(arrivals / seconds)} arrived, but "
-                f"{cause}. {waits.timeouts:,} timed out and {waits.shed:,} were shed.",
+                f"{cause}. {waits.timeouts:,} timed out, and the queue shed {waits.shed:,}.",
                 remedy,
                 "Refused requests are visible errors, in place of slow answers for all.",
                 {**figures, "max_waiting": bound},
             ),
         )
         return
-    server = _fullest(report)
-    room = (int(_NEARLY_FULL * server.limit) - server.used) // report.pools if server else None
-    if explained or (room is not None and server and server.used >= _NEARLY_FULL * server.limit):
+    server, room = evidence.server, evidence.server_room
+    if explained or evidence.server_is_full:
         return
     if not evidence.refused and (waits.seconds < 0.75 * evidence.busy or _is_contained(evidence)):
         return
     wanted = size * excess * _HEADROOM if steady else min(size + waits.seconds / seconds, 4 * size)
     wanted = max(size + 1, ceil(wanted) if room is None else min(ceil(wanted), size + room))
-    remedy = f"Raise {setting} from {size} to {wanted}"
-    if setting == "max_connections":
-        reserved = report.limits.max_connections - size
-        remedy = f"Raise max_connections from {size + reserved} to {wanted + reserved}"
-    elif setting == "lanes":
-        remedy = f"Raise the lane's cap from about {size} to {wanted}"
-    elif setting == "max_per_tenant" and wanted > report.limits.capacity:
-        remedy += ", and max_connections with it"
+    remedy = _enlarge(report, setting, size, wanted)
     if server is not None:
         figures |= {"server_used": server.used, "server_limit": server.limit}
     yield Verdict(
@@ -205,11 +187,26 @@ def too_much_traffic(evidence: Evidence, explained: bool) -> Iterator[Verdict]:
                 if server
                 else "The server's use is unknown."
             ),
-            f"{remedy}. `forebay tune` shows whether the server gains from more.",
+            f"{remedy}. `forebay tune` shows whether the server gains from more.{evidence.lane_advice()}",
             f"{counted((wanted - size) * report.pools, 'more server connection')}.",
             {**figures, "size": size, "wanted": wanted},
         ),
     )
+
+
+def _enlarge(report: Report, setting: str, size: int, wanted: int) -> str:
+    limits, more = report.limits, wanted - size
+    fleet = f"the fleet's max_connections from {limits.fleet} to {limits.fleet + more * report.pools}"
+    if setting == "fleet":
+        return f"Raise {fleet}"
+    if setting == "lanes":
+        return f"Raise the lane's cap from about {size} to {wanted}"
+    if setting != "max_connections":
+        also = setting == "max_per_tenant" and wanted > limits.capacity
+        return f"Raise {setting} from {size} to {wanted}{', and max_connections with it' * also}"
+    if 0 < limits.fleet < report.budget + more * report.pools:
+        return f"Raise {fleet}, and the pool's own, if that is set, likewise"
+    return f"Raise max_connections from {limits.max_connections} to {limits.max_connections + more}"
 
 
 def _is_contained(evidence: Evidence) -> bool:
@@ -223,7 +220,3 @@ def _is_contained(evidence: Evidence) -> bool:
 def _ordinary_weight(evidence: Evidence) -> float:
     """More connections come after any fault that is worth a finding."""
     return MATERIAL * 0.99 * max(0.5, evidence.share(evidence.busy))
-
-
-def _fullest(report: Report) -> ServerUse | None:
-    return max(report.servers, key=lambda server: server.used / (server.limit or 1), default=None)

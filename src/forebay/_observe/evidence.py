@@ -12,12 +12,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from forebay._observe.finding import Finding
-from forebay._observe.report import Holder, Report, Usage, Waits, combine
+from forebay._observe.report import Holder, Report, ServerUse, Usage, Waits, combine
 from forebay._observe.ticks import NOT_QUEUEING, NOTICEABLE
 
 IDLE_TRANSACTION = 1.0  # seconds without a statement
 MATERIAL = 0.25  # the least share that is worth a finding
+MOST = 0.6
 
+_NEARLY_FULL = 0.9
 _LEAST_STRAIN, _LEAST_WAITED = 0.3, 0.5  # seconds; less is a passing burst
 _LONG_WAIT, _VERY_LONG_WAIT = 0.025, 0.1
 
@@ -60,7 +62,7 @@ class Evidence:
         piles = Counter((h.pid, h.owner, h.site) for h in report.holders)
         self.leaked: list[Holder] = []
         self.stalled: list[Holder] = []  # in a transaction that does nothing
-        self.working: list[Holder] = []
+        self.working = list(strained.outlasted)
         for holder in report.holders:
             if self._is_leaked(holder, piled=piles[holder.pid, holder.owner, holder.site] > 1):
                 self.leaked.append(holder)
@@ -69,6 +71,7 @@ class Evidence:
             else:
                 self.working.append(holder)
         self.loads = self._loads()
+        self.tenant_time = self._tenant_time()
         unnamed = strained.hold.sum - sum(site.held for site in strained.sites)
         self.busy = sum(load.held for load in self.loads.values()) + max(0.0, unnamed)
         self.slot_time = self.busy + self.time_of([*self.leaked, *self.stalled]) + strained.connect.sum
@@ -97,10 +100,43 @@ class Evidence:
             "max_per_server": limits.max_per_server,
             "central_connections": limits.central_connections,
             "lanes": round(self.busy / self.seconds) or 1,
+            "fleet": round(self.busy / self.seconds) or 1,
         }
         queues = [waits for name, waits in self.queues.items() if sizes.get(name)]
         name = max(queues, key=lambda waits: waits.seconds).name if queues else "max_connections"
+        # A tenant's backlog stands at its cap, also when the others leave it fewer connections than that.
+        if name == "max_per_tenant" and (times := self.tenant_time.values()):
+            within_reach = max(times) * limits.capacity >= 0.9 * limits.tenant_cap * sum(times)
+            name = name if within_reach else "max_connections"
         return name, max(1, sizes[name])
+
+    @property
+    def server(self) -> ServerUse | None:
+        """The fullest."""
+        return max(self.report.servers, key=lambda server: server.used / (server.limit or 1), default=None)
+
+    @property
+    def server_is_full(self) -> bool:
+        return (server := self.server) is not None and server.used >= _NEARLY_FULL * server.limit
+
+    @property
+    def server_room(self) -> int | None:
+        """How many more connections each process could open."""
+        server = self.server
+        return (int(_NEARLY_FULL * server.limit) - server.used) // self.report.pools if server else None
+
+    def lane_advice(self) -> str:
+        """A job that never pauses looks like any other heavy line, so the reader must say which it is."""
+        load = max(self.loads.values(), key=lambda load: load.held, default=None)
+        if load is None or load.usage.requests or load.usage.background or self.share(load.held) < MOST:
+            return ""
+        others = [site for site in self.strained.sites if site.name != load.usage.name]
+        if not (delayed := sum(site.delayed for site in others)):
+            return ""
+        return (
+            f' If {load.usage.name} is a batch job, pass lane="background" there: '
+            f"{counted(delayed, 'request')} from other lines waited behind it."
+        )
 
     def suffering(self) -> dict[str, float]:
         waits = self.queueing
@@ -122,6 +158,8 @@ class Evidence:
             return True
         # Shorter waits count if they are common, and long next to the work that they wait for.
         common = waits.delayed >= self.report.recent.wait.count / 100 or waits.delay >= 10 * _LEAST_WAITED
+        if common and any(map(is_starved, strained.sites)):
+            return True
         if mean >= _LONG_WAIT:
             return common and waits.delay >= MATERIAL * strained.hold.sum
         return common and waits.delay >= 0.75 * strained.hold.sum and 2 * waits.delayed >= strained.wait.count
@@ -147,8 +185,15 @@ class Evidence:
 
     def _is_stalled(self, holder: Holder) -> bool:
         """A site whose transactions do end, after about as long, is slow and not stalled."""
-        least = max(IDLE_TRANSACTION / (1 + self.hurts), 2 * self.usage(holder.site).longest_hold)
+        least = max(IDLE_TRANSACTION, 2 * self.usage(holder.site).longest_hold)
         return holder.in_transaction and holder.waits_at is None and holder.quiet >= least
+
+    def _tenant_time(self) -> dict[str, float]:
+        held = {tenant.name: tenant.held for tenant in self.strained.tenants}
+        for holder in self.working:
+            if holder.tenant and not holder.waits_at:
+                held[holder.tenant] = held.get(holder.tenant, 0.0) + self.time_of([holder])
+        return held
 
     def _loads(self) -> dict[str, Load]:
         loads = {}
@@ -168,6 +213,11 @@ class Evidence:
             outside = max(0.0, held - in_database - nested)
             loads[name] = Load(self.usage(name), site.leases + len(holders), in_database, outside, nested)
         return loads
+
+
+def is_starved(site: Usage) -> bool:
+    """Most of its requests queue, and for many times as long as they work."""
+    return 2 * site.delayed > site.leases and site.waited >= max(2 * _LEAST_WAITED, 10 * site.held)
 
 
 def at(site: str, route: str | None) -> str:

@@ -19,10 +19,21 @@ from weakref import WeakSet
 
 from forebay._core import Route
 from forebay._observe.distinct import Distinct
-from forebay._observe.report import Counts, Outage, Period, ServerUse, combine
+from forebay._observe.report import Counts, Holder, Outage, Period, ServerUse, combine
 from forebay._observe.sites import Site
 from forebay._observe.stats import Counters, SiteStats
-from forebay._observe.ticks import NOT_QUEUEING, TICK, Served, Tally, Tick, Wait, summarize, tenant_of, waited
+from forebay._observe.ticks import (
+    NOT_QUEUEING,
+    TICK,
+    Served,
+    Tally,
+    Tick,
+    Wait,
+    outlasted,
+    summarize,
+    tenant_of,
+    waited,
+)
 
 WINDOW, LONGEST_WINDOW = 30.0, 60.0
 
@@ -50,6 +61,11 @@ class Failing(NamedTuple):
     last: float
 
 
+class _Strain(NamedTuple):
+    lasts: bool = False  # the latest tick was strained
+    until: float = -inf  # when requests last queued
+
+
 class _Folded(NamedTuple):
     """Replaced whole, so that a reader sees each tick exactly once."""
 
@@ -57,7 +73,7 @@ class _Folded(NamedTuple):
     total: Period
     periods: tuple[tuple[float, Period, Period], ...]  # when it ended, all of it, and its strained part
     sites: dict[str, SiteStats]
-    was_strained: bool
+    strain: _Strain
 
 
 class Reading(NamedTuple):
@@ -69,9 +85,9 @@ class Reading(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, name: str, counters: Counters, now: float) -> None:
+    def __init__(self, name: str, counters: Counters, now: float, lock: Any = None) -> None:
         self.name = name
-        self.lock: Any = threading.RLock()  # the engine's
+        self.lock: Any = lock or threading.RLock()  # the engine's
         self.active_for = _LONGEST_ACTIVITY
         self.waiting: dict[Wait, None] = {}
         self.gates: WeakSet[Queue] = WeakSet()
@@ -86,7 +102,7 @@ class Ledger:
         self.cut_at = now + TICK
         # Written only while folding:
         self._folding = threading.Lock()
-        self._folded = _Folded(self.tick, Period(), (), {}, False)
+        self._folded = _Folded(self.tick, Period(), (), {}, _Strain())
         self._tenants, self._endpoints = Distinct(_TENANTS_EXACT), Distinct(_TENANTS_EXACT)
         self._tenants_of: dict[str, Distinct] = {}
         self._forget_at = now + _FORGET_EVERY
@@ -109,7 +125,8 @@ class Ledger:
     def cut(self, now: float) -> None:
         """Under the engine's lock: begin the next tick."""
         tick = self.tick
-        for record in (*tick.tallies, *tick.served, *tick.waits):
+        records: list[Tally | Served | Wait] = [*tick.tallies, *tick.served, *tick.waits]
+        for record in records:
             if (site := record.site) is not None:
                 site.begin_tick()
         tick.strained = tick.strained or self._is_strained(now)
@@ -141,7 +158,7 @@ class Ledger:
             *ticks, current = self._unfolded(folded)
             if not ticks:
                 return
-            whole, strained = self._summarize(ticks, folded.was_strained, now)
+            whole, strained, strain = self._summarize(ticks, folded.strain, now)
             periods = [entry for entry in folded.periods if entry[0] > now - LONGEST_WINDOW]
             if periods and int(periods[-1][0]) == int(current.start):  # one a second is enough
                 _, earlier, earlier_strained = periods.pop()
@@ -153,7 +170,7 @@ class Ledger:
             self._note_visits(ticks, now)
             total = combine([folded.total, _totals(whole)])
             sites = _site_totals(folded.sites, ticks)
-            self._folded = _Folded(current, total, tuple(periods), sites, ticks[-1].strained)
+            self._folded = _Folded(current, total, tuple(periods), sites, strain)
             if taps:
                 self._untapped.extend(ticks)
 
@@ -210,7 +227,7 @@ class Ledger:
         folded, since = self._folded, now - window
         ticks = self._unfolded(folded)
         fresh = [tick for tick in ticks if tick.next is None or tick.next.start > since]
-        whole, strained = self._summarize(fresh, folded.was_strained, now)
+        whole, strained, _ = self._summarize(fresh, folded.strain, now)
         older = summarize(ticks[: -len(fresh)], now, ())
         periods = [entry for entry in folded.periods if entry[0] > since]
         recent = combine([*(entry[1] for entry in periods), whole])
@@ -256,18 +273,24 @@ class Ledger:
             ticks.append(tick)
         return ticks
 
-    def _summarize(self, ticks: list[Tick], was_strained: bool, now: float) -> tuple[Period, Period]:
+    def _summarize(self, ticks: list[Tick], strain: _Strain, now: float) -> tuple[Period, Period, _Strain]:
         calm: list[Tick] = []
         strained: list[Tick] = []
-        spells = 0
+        late: list[Holder] = []
+        spells, (was_strained, until) = 0, strain
         for tick in ticks:
             is_strained = tick.strained or (tick.next is None and self._is_strained(now))
             (strained if is_strained else calm).append(tick)
             spells += is_strained and not was_strained
             was_strained = is_strained
+            if not is_strained:
+                late += outlasted(tick, until)
+            else:  # a tick in which nothing happens goes on after its queue has gone
+                until = tick.next.start if tick.next and tick.next.waiting else tick.start + TICK
         counts = _read_counters(self._counters)
         part = replace(summarize(strained, now, counts), spells=spells)
-        return combine([summarize(calm, now, counts), part]), part
+        whole = combine([summarize(calm, now, counts), part])
+        return whole, replace(part, outlasted=tuple(late)), _Strain(was_strained, until)
 
 
 _NOBODY = Distinct(1)

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 VERSION = 1
 TOP = 32  # how many sites, routes, tenants and endpoints a report names
-_HOLDERS_KEPT = 1000
+_HOLDERS_KEPT, _OUTLASTED_KEPT = 1000, 200
 
 
 def _by(rule: Callable[[Sequence[Any]], Any], default: Any) -> Any:
@@ -119,25 +119,6 @@ class Counts:
 
 
 @dataclass(frozen=True, slots=True)
-class Period:
-    """What happened in some stretch of time."""
-
-    seconds: float = 0.0  # summed over processes, so a count divided by it is a rate for one process
-    counts: Counts = _by(combine, Counts())  # noqa: RUF009
-    wait: Histogram = _by(Histogram.merge, Histogram())  # noqa: RUF009
-    hold: Histogram = _by(Histogram.merge, Histogram())  # noqa: RUF009
-    connect: Histogram = _by(Histogram.merge, Histogram())  # noqa: RUF009
-    in_database: float = 0.0
-    sites: tuple[Usage, ...] = _by(top_usage, ())
-    routes: tuple[Usage, ...] = _by(top_usage, ())
-    tenants: tuple[Usage, ...] = _by(top_usage, ())
-    waits: tuple[Waits, ...] = _by(_by_name(attrgetter("seconds")), ())
-    peak_waiting: int = _by(max, 0)
-    surge: int = _by(max, 0)  # the most that the queue grew in a tenth of a second
-    spells: int = 0  # how often waiting began after a calm
-
-
-@dataclass(frozen=True, slots=True)
 class Holder:
     """A lease that is held now."""
 
@@ -159,6 +140,35 @@ class Holder:
     # "suspended": that `with` is in a paused generator. "function": the function that took it is running.
     # "moved on": none of those, though its thread or task lives. "ended": that has ended, or its request has.
     standing: str = "block"
+
+
+def _joined(lists: Sequence[Sequence[T]]) -> tuple[T, ...]:
+    return tuple(item for items in lists for item in items)
+
+
+def longest_held(lists: Sequence[Sequence[Holder]]) -> tuple[Holder, ...]:
+    return tuple(sorted(_joined(lists), key=lambda holder: -holder.held)[:_HOLDERS_KEPT])
+
+
+@dataclass(frozen=True, slots=True)
+class Period:
+    """What happened in some stretch of time."""
+
+    seconds: float = 0.0  # summed over processes, so a count divided by it is a rate for one process
+    counts: Counts = _by(combine, Counts())  # noqa: RUF009
+    wait: Histogram = _by(Histogram.merge, Histogram())  # noqa: RUF009
+    hold: Histogram = _by(Histogram.merge, Histogram())  # noqa: RUF009
+    connect: Histogram = _by(Histogram.merge, Histogram())  # noqa: RUF009
+    in_database: float = 0.0
+    sites: tuple[Usage, ...] = _by(top_usage, ())
+    routes: tuple[Usage, ...] = _by(top_usage, ())
+    tenants: tuple[Usage, ...] = _by(top_usage, ())
+    waits: tuple[Waits, ...] = _by(_by_name(attrgetter("seconds")), ())
+    peak_waiting: int = _by(max, 0)
+    surge: int = _by(max, 0)  # the most that the queue grew in a tenth of a second
+    spells: int = 0  # how often waiting began after a calm
+    # Of a strained period: long leases that were held in it but ended later, so are in no figure above.
+    outlasted: tuple[Holder, ...] = _by(lambda lists: longest_held(lists)[:_OUTLASTED_KEPT], ())
 
 
 @dataclass(frozen=True, slots=True)
@@ -190,6 +200,7 @@ class Limits:
     central_connections: int = _by(max, 0)
     tenant_cap: int = _by(max, 0)
     max_per_server: int = _by(max, 0)  # 0 is none
+    fleet: int = _by(max, 0)  # its max_connections; 0 outside one
     background_lane: int = _by(max, 0)
     min_idle: int = _by(max, 0)
     max_waiting: int = _by(max, 0)
@@ -208,14 +219,6 @@ class Gauges:
     live_tenants: int = _by(max, 0)
     active_tenants: int = _by(max, 0)  # A: those that one process has served within idle_timeout
     active_endpoints: int = _by(max, 0)  # the same, counting tenants that can share a socket as one
-
-
-def _joined(lists: Sequence[Sequence[T]]) -> tuple[T, ...]:
-    return tuple(item for items in lists for item in items)
-
-
-def longest_held(lists: Sequence[Sequence[Holder]]) -> tuple[Holder, ...]:
-    return tuple(sorted(_joined(lists), key=lambda holder: -holder.held)[:_HOLDERS_KEPT])
 
 
 @dataclass(frozen=True, slots=True)

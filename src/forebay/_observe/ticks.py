@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from forebay._core import Route
 from forebay._observe.histogram import BOUNDS, Histogram
-from forebay._observe.report import Counts, Period, Usage, Waits, top_usage
+from forebay._observe.report import Counts, Holder, Period, Usage, Waits, top_usage
 from forebay._observe.sites import Site
 
 TICK = 0.1
@@ -138,6 +138,15 @@ def summarize(ticks: Sequence[Tick], now: float, counts: tuple[int, ...]) -> Per
         peak_waiting=max(tick.peak_waiting for tick in ticks),
         surge=max(0, *(tick.peak_waiting - tick.waiting for tick in ticks)),
     )
+
+
+def outlasted(tick: Tick, moment: float) -> Iterator[Holder]:
+    """The long leases that ended in this tick and were already held at an earlier moment."""
+    for tally in list(tick.tallies):
+        if tally.held >= (longest := tally.longest) > max(TICK, tick.start - moment):
+            in_database = longest * tally.in_database / tally.held
+            holder = Holder(tally.site.name, longest, in_database, tenant=tenant_of(tally.route))
+            yield from [holder] * min(tally.longer, round(tally.held / longest))
 
 
 def waited(waits: Iterable[Wait]) -> list[float]:

@@ -82,7 +82,7 @@ async def acquire(lease: BaseLease, holder: int) -> None:
     waited = now - started
     # In a busy tick most waits are like its first, and only their length is recorded.
     if first is not None and first is site.waits.get(key) and (waited < NOTICEABLE or ledger.tick.strained):
-        first.alike.append(waited)
+        first.alike.append(waited)  # type: ignore[union-attr]
     else:
         end_wait(engine, wait, now)
         if lease.lane is None and not site.nests:

@@ -26,7 +26,6 @@ class Janitor:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._round_at = 0.0
-        engine.ledger.lock = engine.lock
 
     def tend(self) -> float | None:
         """Do what is due. Returns when to come again, or None once the pool has closed."""

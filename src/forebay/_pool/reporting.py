@@ -6,6 +6,7 @@ import os
 import sys
 from contextlib import suppress
 from dataclasses import asdict, replace
+from inspect import CO_GENERATOR
 from pathlib import PurePath
 from time import monotonic, time
 from typing import TYPE_CHECKING, cast
@@ -71,6 +72,7 @@ def report(engine: Engine, window: float, *, lines: bool = True) -> Report:
             central_connections=settings.central_connections,
             tenant_cap=int(min(scheduler.queue.tenant_cap, scheduler.limits.budget)),
             max_per_server=settings.max_per_server or 0,
+            fleet=engine.config.fleet.max_connections if engine.config.fleet else 0,
             background_lane=settings.lanes[BACKGROUND],
             min_idle=settings.min_idle,
             max_waiting=settings.max_waiting,
@@ -162,9 +164,9 @@ def holders(engine: Engine, slots: list[Slot], now: float) -> list[Holder]:
             standing = "request"
         elif site.code is None or (running and site.is_block()):
             standing = "block"
-        elif (
-            site.is_block() or stacks.are_hidden
-        ) and not in_scope:  # in a generator, or on a stack that we cannot see
+        elif stacks.are_hidden and not in_scope and not site.code.co_flags & CO_GENERATOR:
+            standing = "block" if site.is_block() else "function"  # as far as we know, it still runs
+        elif (site.is_block() or stacks.are_hidden) and not in_scope:  # in a generator
             standing = "suspended"
         elif in_scope or not stacks.of(owner):
             standing = "ended"

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 OFTEN, SELDOM = 5.0, 25.0  # seconds between questions to one server: while requests wait, and otherwise
 LONGEST = 1.0
 _AFTER_A_REFUSAL = 3600.0  # the server may log each one
+_AFTER_SILENCE = 60.0  # each unanswered question costs a connection
 
 # Any role sees the database and the user of every session, which is all that this needs.
 _POSTGRESQL = (
@@ -53,6 +54,7 @@ async def ask(engine: Engine, link: Link, address: Address, deadline: float) -> 
     try:
         use = await _use(link, address, deadline)
     except TimeoutError:
+        engine.ledger.survey_at[address.login.server] = monotonic() + _AFTER_SILENCE
         raise
     except Exception:
         await link.ping(deadline)
