@@ -112,6 +112,9 @@ async def _async_hook(conn):
     ("arguments", "advice"),
     [
         ({"max_conections": 5}, "did you mean max_connections"),
+        ({"timeout": 2}, "did you mean acquire_timeout"),
+        ({"max_size": 5}, "did you mean max_connections"),
+        ({"configure": print}, "did you mean on_connect"),
         ({"size": 5}, "the choices are"),
         ({"max_connections": 0}, "whole number from 1"),
         ({"max_connections": True}, "whole number"),

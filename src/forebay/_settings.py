@@ -257,11 +257,23 @@ def given_lanes(arguments: Mapping[str, object], environment: Mapping[str, str])
     return _lanes(arguments.get("lanes", _from_text(text) if text else {}))
 
 
+_IN_OTHER_POOLS = {
+    "acquire_timeout": ("timeout", "pool_timeout"),
+    "max_connections": ("max_size", "pool_size", "maxPoolSize"),
+    "min_idle": ("min_size", "minPoolSize"),
+    "idle_timeout": ("max_idle", "max_inactive_connection_lifetime"),
+    "max_lifetime": ("pool_recycle",),
+    "options": ("kwargs", "connect_args"),
+    "on_connect": ("configure", "init"),
+}
+
+
 def refuse_unknown(given: Iterable[str], known: Iterable[str], kind: str) -> None:
     known = list(known)
     for name in given:
         if name not in known:
-            close = difflib.get_close_matches(str(name), known, n=1, cutoff=0.7)
+            close = [ours for ours, theirs in _IN_OTHER_POOLS.items() if name in theirs and kind == "setting"]
+            close += difflib.get_close_matches(str(name), known, n=1, cutoff=0.7)
             mend = f"did you mean {close[0]}?" if close else f"the choices are {', '.join(known)}"
             raise ConfigError(f"unknown {kind} {name!r}; {mend}")
 
