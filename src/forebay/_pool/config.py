@@ -13,7 +13,7 @@ from forebay._fleet.fleet import chosen_fleet
 from forebay._observe.log import logger
 from forebay._pool.mongodb import MongoNeeds
 from forebay._pool.reporting import place_of
-from forebay._settings import SizeArguments, given_lanes, refuse_unknown, resolve
+from forebay._settings import given_lanes, resolve
 from forebay._tenancy.routes import Source
 from forebay._tenancy.urls import Address
 
@@ -70,8 +70,7 @@ class Config:
             self._announced = True
             logger.info("pool settings: %s%s", self.settings, f", fleet={self.fleet}" if self.fleet else "")
 
-    def resize(self, changes: Mapping[str, object]) -> None:
-        refuse_unknown(changes, SizeArguments.__annotations__, "limit")
+    def change(self, changes: Mapping[str, object]) -> None:
         arguments = {**self._arguments, **changes}
         if isinstance(lanes := changes.get("lanes"), Mapping):  # a lane that is not named keeps its cap
             arguments["lanes"] = {**given_lanes(self._arguments, self._environment), **lanes}

@@ -55,7 +55,7 @@ class Engine:
         self.routes = Routes(config.source, config.settings)
         self.lookups = Lookups(self)
         self.counters = Counters()
-        self.ledger = Ledger(config.name, self.counters, monotonic())
+        self.ledger = Ledger(config.name, self.counters, monotonic(), self.lock)
         self.seat = config.fleet and Seat(self, config.fleet)
         self.drains: dict[str, int] = {}  # how many drains block each tenant
         self.closed = False

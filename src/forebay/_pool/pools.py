@@ -137,7 +137,12 @@ class BasePool:
 
     def resize(self, budget: int | None = None, /, **limits: Unpack[SizeArguments]) -> None:
         """Change limits while running. Shrinking closes idle connections now, and others at their release."""
-        self._config.resize(limits if budget is None else {**limits, "max_connections": budget})
+        refuse_unknown(limits, SizeArguments.__annotations__, "limit")
+        self._reconfigure(limits if budget is None else {**limits, "max_connections": budget})
+
+    def _reconfigure(self, settings: Mapping[str, object]) -> None:
+        """As `resize`, for timeouts too. A refused value changes nothing."""
+        self._config.change(settings)
         engine = self._running()
         engine.administer(lambda: engine.apply(Scheduler.resize, self._config.limits))
 
