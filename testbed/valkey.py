@@ -12,8 +12,10 @@ SERVICE = "testbed"
 
 
 class Valkey(Server):
-    def __init__(self, *options):
+    def __init__(self, *options, tls=False):
+        """With `tls`, it has a second port, for `tls_url()`."""
         super().__init__()
+        self._tls_port = free_port() if tls else None
         self._program = find_program("valkey-server")
         self._options = ["--save", "", "--appendonly", "no", "--repl-diskless-sync-delay", 0, *options]
 
@@ -23,6 +25,9 @@ class Valkey(Server):
     def url(self, database=0, port=None):
         return f"redis://{HOST}:{port or self.port}/{database}"
 
+    def tls_url(self):
+        return f"rediss://{HOST}:{self._tls_port}?ssl_ca_certs={self.ca_file}"
+
     def call(self, *command):
         with self.admin() as admin:
             return admin.execute_command(*command)
@@ -30,6 +35,12 @@ class Valkey(Server):
     def is_in_sync(self):
         with self.admin() as admin:
             return admin.info("replication").get("master_link_status") == "up"
+
+    def _prepare(self):
+        if self._tls_port:
+            pem = self._write_certificate()
+            self._options += ["--tls-port", self._tls_port, "--tls-auth-clients", "no"]
+            self._options += ["--tls-cert-file", pem, "--tls-key-file", pem]
 
     def _command(self):
         return [self._program, "--bind", HOST, "--port", self.port, *self._options]
@@ -60,6 +71,7 @@ class ValkeySentinel(ExitStack):
             self.replica = stack.enter_context(Valkey("--replicaof", HOST, self.primary.port))
             eventually(self.replica.is_in_sync)
             self.sentinel = stack.enter_context(_Sentinel(self.primary))
+            self.sentinel.call("SENTINEL", "DEBUG", "INFO-PERIOD", 100)
             self.push(stack.pop_all())
         return self
 

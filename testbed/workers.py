@@ -3,14 +3,17 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from contextlib import ExitStack
 
 import forebay
 
+# Each worker imports the parent's main module again.
+_MAIN_NEEDS = ["pytest"] if "pytest" in sys.modules else []
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload([__name__, "forebay._public", "psycopg", "redis"])
+_context.set_forkserver_preload([__name__, "forebay._public", "psycopg", "redis", *_MAIN_NEEDS])
 
 
 class Worker:

@@ -1,6 +1,7 @@
 """Valkey that stops, forgets, fails over and moves its keys, under pools that the server holds to account."""
 
-from contextlib import closing, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
 from uuid import uuid4
 
 import pytest
@@ -21,6 +22,13 @@ CAREFUL = Timing(heartbeat=0.3, grace=1.0, turn=0.05)
 @pytest.fixture
 def pool_of(stack):
     return lambda db, fleet: stack.enter_context(forebay.Pool(db.url, fleet=fleet, acquire_timeout=SOON))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def started():
+    """These take seconds to form, so they do it while other tests run. Each serves one test."""
+    with ExitStack() as stack, ThreadPoolExecutor() as threads:
+        yield {kind: threads.submit(stack.enter_context, kind()) for kind in (ValkeySentinel, ValkeyCluster)}
 
 
 @contextmanager
@@ -58,8 +66,8 @@ def test_in_an_outage_holders_serve_nobody_grows_and_an_empty_restart_grants_not
         valkey.stop(crash=True)
         eventually(lambda: "this pool keeps to a share of 1" in caplog.text, SOON)
         with holding(holder, 1):
-            assert "coordinator is out of reach" in gets_nothing(holder)
-        assert "has 0 of the fleet's 3" in gets_nothing(newcomer)
+            assert "out of reach (Redis failed with ConnectionError)" in gets_nothing(holder, 0.05)
+        assert "has 0 of the fleet's 3" in gets_nothing(newcomer, 0.05)
         valkey.start()
         registered(holder.fleet, 2)
         with holding(holder, 3):
@@ -69,23 +77,55 @@ def test_in_an_outage_holders_serve_nobody_grows_and_an_empty_restart_grants_not
     assert db.refusals() == 0
 
 
-def test_a_process_that_is_cut_off_keeps_its_share(database, pool_of, valkey, caplog):
-    db = database(2)
+@pytest.mark.parametrize("fault", ["dropped", "reset"])
+def test_a_process_that_is_cut_off_keeps_its_share(database, pool_of, valkey, fault):
+    db, timing = database(2), HASTY._replace(heartbeat=0.2, gone=0.3, gone_when_needed=0.3)
     with testbed.Relay(valkey.port) as relay:
-        far = pool_of(db, hasty(valkey.url(port=relay.port), 2, name="partition"))
-        near = pool_of(db, hasty(valkey.url(), 2, name="partition"))
+        far = pool_of(db, hasty(valkey.url(port=relay.port), 2, timing, name=fault))
+        near = pool_of(db, hasty(valkey.url(), 2, timing, name=fault))
         with holding(far, 2):
             relay.hold()
-            gets_nothing(near, HASTY.gone + 0.8)
+            if fault == "reset":
+                relay.forget()
+            gets_nothing(near, 1.0)
         far.execute("select 1")
         relay.resume()
         near.execute("select 1")
     assert db.refusals() == 0
 
 
-def test_sentinel_fails_over_to_a_stale_replica(database, pool_of):
-    db = database(3)
-    with ValkeySentinel() as group, testbed.Relay(group.sentinel.port) as down:
+def test_a_new_fleet_says_why_it_waits(database, pool_of, valkey):
+    pool = pool_of(database(1), hasty(valkey.url(), 1, Timing(grace=60, recovery=90), name=uuid4().hex))
+    eventually(lambda: "new or has restarted and gives holders 60 to 90 s" in gets_nothing(pool, 0.02), SOON)
+
+
+def test_a_full_redis_still_deals_and_a_flushed_one_grants_nothing_twice(database, pool_of):
+    db = database(2)
+    with testbed.Valkey("--maxmemory", 1) as valkey:
+        fleet = hasty(valkey.url(), 2)
+        holder, newcomer = pool_of(db, fleet), pool_of(db, hasty(valkey.url(), 2, CAREFUL))
+        with holding(holder, 2):
+            valkey.call("FLUSHALL")
+            gets_nothing(newcomer)
+            registered(fleet, 2)
+        newcomer.execute("select 1")
+    assert db.refusals() == 0
+
+
+def test_tls_works_and_a_certificate_that_is_not_trusted_is_named(database, pool_of, caplog):
+    db = database(1)
+    with testbed.Valkey(tls=True) as valkey:
+        fleet = hasty(valkey.tls_url(), 1)
+        for pool in [pool_of(db, fleet), pool_of(db, fleet)] * 2:
+            pool.execute("select 1")
+        gets_nothing(pool_of(db, hasty(valkey.tls_url().partition("?")[0], 1)), 0.02)
+        eventually(lambda: "CERTIFICATE_VERIFY_FAILED" in caplog.text, SOON)
+    assert db.refusals() == 0
+
+
+def test_sentinel_fails_over_to_a_stale_replica(database, pool_of, started):
+    db, group = database(3), started[ValkeySentinel].result()
+    with testbed.Relay(group.sentinel.port) as down:
         down.refuse()
         fleet = hasty(group.url().replace("://", f"://127.0.0.1:{down.port},"), 3, CAREFUL)
         holder, newcomer = pool_of(db, fleet), pool_of(db, fleet)
@@ -101,17 +141,16 @@ def test_sentinel_fails_over_to_a_stale_replica(database, pool_of):
     assert db.refusals() == 0
 
 
-def test_a_cluster_is_followed_to_the_node_that_has_the_key(database, pool_of):
-    db = database(2)
-    with ValkeyCluster() as cluster:
-        fleet = hasty(cluster.url(), 2, CAREFUL)
-        holder, newcomer = pool_of(db, fleet), pool_of(db, fleet)
-        with holding(holder, 2):
-            cluster.move(*cluster.nodes[1].call("KEYS", "*"))
-            gets_nothing(newcomer)
-        newcomer.execute("select 1")
-        assert all(member.report for member in survey(fleet, reports=True, wait=SOON).members)
-        assert cluster.nodes[0].call("DBSIZE") >= 1
+def test_a_cluster_is_followed_to_the_node_that_has_the_key(database, pool_of, started):
+    db, cluster = database(2), started[ValkeyCluster].result()
+    fleet = hasty(cluster.url(), 2, CAREFUL)
+    holder, newcomer = pool_of(db, fleet), pool_of(db, fleet)
+    with holding(holder, 2):
+        cluster.move(*cluster.nodes[1].call("KEYS", "*"))
+        gets_nothing(newcomer)
+    newcomer.execute("select 1")
+    assert all(member.report for member in survey(fleet, reports=True, wait=SOON).members)
+    assert cluster.nodes[0].call("DBSIZE") >= 1
     assert db.refusals() == 0
 
 
@@ -156,8 +195,10 @@ def test_a_login_works_and_its_password_shows_nowhere(database, pool_of, caplog)
         fleet = hasty(f"redis://shop:s3cr%40t@127.0.0.1:{valkey.port}/2", 2)
         pool_of(db, fleet).execute("select 1")
         wrong = pool_of(db, hasty(f"redis://shop:s3crxt@127.0.0.1:{valkey.port}", 2))
-        shown = [gets_nothing(wrong), survey(fleet, reports=True, wait=SOON), fleet, vars(fleet._place)]
+        shown = [gets_nothing(wrong, 0.02), survey(fleet, reports=True, wait=SOON), fleet, vars(fleet._place)]
         eventually(lambda: "AuthenticationError" in caplog.text, SOON)
+        shown.append(gets_nothing(wrong, 0.02))
+        assert "AuthenticationError" in shown[-1]
         with redis.from_url(valkey.url(2)) as admin:
             stored = {key: admin.hgetall(key) for key in admin.scan_iter()}
     assert all(key.startswith(b"{forebay:fleet:1:default:") for key in stored)
@@ -171,7 +212,7 @@ def test_the_local_directory_is_private(database, pool_of, local, tmp_path, capl
     (directory,) = tmp_path.iterdir()
     assert directory.stat().st_mode & 0o777 == 0o700
     directory.chmod(0o777)
-    gets_nothing(pool_of(db, hasty(local, 2)))
+    gets_nothing(pool_of(db, hasty(local, 2)), 0.02)
     eventually(lambda: "not a directory of this user's alone" in caplog.text, SOON)
 
 

@@ -2,6 +2,8 @@
 
 import pytest
 
+from forebay._fleet.ledger import Ledger
+from forebay._fleet.records import Post, Seen, Usage
 from tests.fleet.world import LEASE, TIMING, World, storm
 
 
@@ -67,6 +69,30 @@ def test_a_killed_process_gives_way_sooner_when_others_have_nothing():
     assert second.sockets == 10
 
 
+@pytest.mark.parametrize("demand", [0, 30])
+def test_a_process_whose_connections_are_reset_keeps_its_share_while_a_neighbour_finds_it_alive(demand):
+    world, cut_off, _ = settled(10, 30, 0, machine="a")
+    world.reset(cut_off, LEASE - 2)
+    world.run(0.1)
+    far = world.spawn(demand)
+    world.run(LEASE - 3)
+    assert (cut_off.sockets, far.sockets, world.peak) == (10, 0, 10)
+    assert cut_off.name in world.store.ledger.accounts
+    world.kill(cut_off)
+    far.demand = 30
+    world.run(2)
+    assert far.sockets == 10
+
+
+def test_a_death_that_a_neighbour_confirms_frees_the_share_before_the_usual_wait():
+    world, killed, survivor = settled(10, 30, 30, machine="a")
+    world.kill(killed)
+    world.run(TIMING.gone_when_needed - 1.2)
+    assert survivor.sockets == 5
+    world.run(2)
+    assert survivor.sockets == 10
+
+
 def test_a_frozen_process_keeps_its_share_for_its_lease_and_makes_amends_when_it_thaws():
     world, frozen, other = settled(10, 30, 30)
     frozen.frozen_until = world.now + LEASE + 4
@@ -85,6 +111,35 @@ def test_a_process_that_has_just_frozen_is_not_given_everything():
     frozen.frozen_until, other.demand, other.sockets = world.now + LEASE, 0, 0
     world.run(5)
     assert world.store.ledger.accounts[frozen.name].claim <= 2 * frozen.sockets
+
+
+def refused_beside(lost_claims, usage):
+    """The share of a member that the server refuses, after others have outstayed their leases."""
+    ledger, now = Ledger("epoch"), LEASE + 1
+
+    def post(usage, share):
+        return Post("host", 1, 10, 1.0, LEASE, usage, share, share, "", 0, 0)
+
+    lost = {f"lost {number}": Seen(post(Usage(), claim), 0) for number, claim in enumerate(lost_claims)}
+    ledger.deal(lost | {"refused": Seen(post(usage, 10), now)}, now, TIMING)
+    return ledger.accounts["refused"].share
+
+
+def test_a_refusal_is_heeded_though_the_frozen_process_had_yet_to_post_its_sockets():
+    assert refused_beside([4], Usage(6, 1, 10, 10, 10, refused=True)) == 6
+
+
+def test_a_refusal_after_many_deaths_leaves_the_fleet_what_the_server_has_admitted():
+    assert refused_beside([3] * 20, Usage(9, 1, 10, 10, 10, refused=True, opening=1)) == 8
+
+
+def test_a_refusal_is_heeded_if_the_frozen_process_missed_a_restart():
+    ledger = Ledger("new")
+    post = Post("host", 1, 10, 1.0, LEASE, Usage(6, 1, 10, 10, 10), 6, 6, "old", 1, 10)
+    refused = post._replace(usage=post.usage._replace(refused=True))
+    for now, last in ((0, post), (TIMING.recovery, post), (TIMING.recovery + 1, refused)):
+        ledger.deal({"survivor": Seen(last, now)}, now, TIMING)
+    assert ledger.accounts["survivor"].share == 6
 
 
 def test_an_outage_counts_against_no_lease_and_nobody_grows_in_it():

@@ -112,6 +112,19 @@ def test_a_nested_lease_is_served_while_pools_take_turns(database, local, stack)
     assert db.refusals() == 0
 
 
+def test_a_pool_asks_for_no_slots_that_its_own_caps_would_leave_unused(database, local, stack):
+    db, fleet = database(4), hasty(local, 4)
+    capped = stack.enter_context(forebay.Pool(db.url, fleet=fleet, max_per_server=1, acquire_timeout=SOON))
+    other = stack.enter_context(forebay.Pool(db.url, fleet=fleet, acquire_timeout=SOON))
+    with ThreadPoolExecutor(5) as threads, capped.connection():
+        waiters = [threads.submit(capped.execute, "select 1") for _ in range(4)]
+        eventually(lambda: capped.stats().waiting == 4, SOON)
+        with other.connection(), other.connection(), other.connection():
+            late = threads.submit(capped.execute, "select 1", timeout=0.02)
+            assert late.exception().limit != "fleet"
+    assert not any(waiter.exception() for waiter in waiters)
+
+
 def test_a_warm_checkout_tells_nobody(database, local, monkeypatch):
     with forebay.Pool(database(2).url, fleet=hasty(local, 2), acquire_timeout=SOON) as pool:
         pool.execute("select 1")

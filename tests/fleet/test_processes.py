@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from copy import copy
 from uuid import uuid4
 
 import pytest
@@ -53,9 +54,11 @@ def test_shares_follow_weights_and_then_the_load(database, fleet_of):
 
 
 def test_a_frozen_process_outstays_its_lease_and_the_servers_refusals_fail_no_request(database, valkey):
-    db, budget = database(4), hasty(valkey.url(), 4, name=uuid4().hex, lease=3)
+    db, budget = database(4), hasty(valkey.url(), 4, name=uuid4().hex)
     with db.workers(fleet=budget) as fleet:
-        frozen, other = fleet.start(4), fleet.start(4)
+        brief = copy(budget)
+        brief.lease = 1.0  # below what a user may set
+        frozen, other = fleet.start(4, fleet=brief), fleet.start(4)
         hold([frozen, other], [2, 2])
         frozen.freeze()
         eventually(db.refusals, SOON)
@@ -68,12 +71,23 @@ def test_a_frozen_process_outstays_its_lease_and_the_servers_refusals_fail_no_re
         assert all_are_served([frozen, other])
 
 
+def test_a_neighbour_reports_a_killed_process(database, valkey):
+    db, patient = database(2), HASTY._replace(gone=600, gone_when_needed=600)
+    with db.workers(fleet=hasty(valkey.url(), 2, patient, name=uuid4().hex, lease=600)) as fleet:
+        hold([killed := fleet.start(2)], [2])
+        killed.kill()
+        hold([fleet.start(2)], [2])
+    assert db.refusals() == 0
+
+
 _FORKS = """
 import os, sys, forebay
-from tests.fleet.conftest import hasty
+from forebay._fleet.records import Timing
 
-url, fleet, name = sys.argv[1:]
-pool = forebay.Pool(url, fleet=hasty(fleet, 2, name=name), acquire_timeout=30)
+url, coordinator, name, *timing = sys.argv[1:]
+fleet = forebay.Fleet(coordinator, max_connections=2, name=name)
+fleet._timing = Timing(*map(float, timing))
+pool = forebay.Pool(url, fleet=fleet, acquire_timeout=30)
 pool.execute("select 1")
 if os.fork() == 0:
     if sys.stdin.readline():
@@ -87,11 +101,11 @@ os.wait()
 
 
 @pytest.mark.parametrize("coordinator", ["local", "valkey"])
-def test_a_forked_child_keeps_nothing_of_its_dead_parent_alive(database, coordinator, local, valkey, request):
+def test_a_forked_child_keeps_nothing_of_its_dead_parent_alive(database, coordinator, local, valkey):
     db, name, url = database(2), uuid4().hex, local if coordinator == "local" else valkey.url()
-    command = [sys.executable, "-c", _FORKS, db.url, url, name]
+    command = [sys.executable, "-c", _FORKS, db.url, url, name, *map(str, HASTY)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, cwd=request.config.rootpath, **pipes) as parent:
+    with subprocess.Popen(command, **pipes) as parent:
         assert parent.stdout.readline() == "forked\n"
         parent.kill()
         with db.workers(fleet=hasty(url, 2, name=name)) as fleet:

@@ -5,6 +5,7 @@ from itertools import count
 from random import Random
 
 from forebay._fleet.ledger import Ledger
+from forebay._fleet.neighbours import machine_of
 from forebay._fleet.records import Reply, Seen, Summary, Timing, Usage
 from forebay._fleet.stake import Stake
 
@@ -45,9 +46,10 @@ class Store:
 
 
 class Process:
-    def __init__(self, world, name, limit, weight, least):
+    def __init__(self, world, name, limit, weight, least, machine):
         self.world, self.name, self.limit, self.weight, self.least = world, name, limit, weight, least
-        self.stake = Stake("host", 1, limit, LEASE)
+        self.machine, self.mark = machine, f"{machine or name}:{name}"
+        self.stake = Stake("host", 1, limit, LEASE, self.mark)
         self.sockets = self.demand = 0
         self.cut_until = self.frozen_until = self.leased_until = self.post_at = 0.0
         self.talking = False
@@ -97,6 +99,8 @@ class Process:
             self.world.soon(self.hear, post, reply, after=self.frozen_until - self.world.now)
         else:
             self.stake.accept(post, reply)
+            nearby = [mark.split(":") for mark in reply.summary.missing if machine_of(mark) == self.machine]
+            self.stake.dead = [":".join(mark) for mark in nearby if mark[1] not in self.world.processes]
             self.talking = False
 
     def fail(self):
@@ -116,9 +120,9 @@ class World:
     def start_store(self):
         self.store = Store(f"epoch {next(self._numbers)}", self.now)
 
-    def spawn(self, demand=0, *, limit=None, weight=1.0, least=1):
+    def spawn(self, demand=0, *, limit=None, weight=1.0, least=1, machine=None):
         name = f"process {next(self._numbers)}"
-        process = self.processes[name] = Process(self, name, limit or self.limit, weight, least)
+        process = self.processes[name] = Process(self, name, limit or self.limit, weight, least, machine)
         process.demand = demand
         return process
 
@@ -126,6 +130,10 @@ class World:
         del self.processes[process.name]
         if self.store is not None:
             self.store.subscribed.discard(process.name)
+
+    def reset(self, process, seconds):
+        process.cut_until = self.now + seconds
+        self.store.subscribed.discard(process.name)
 
     def soon(self, action, *args, after=0.0):
         is_late = self.random.random() < self.loss
@@ -155,7 +163,8 @@ def storm(seed):
     for _ in range(40):
         if len(world.processes) < 2 or (random.random() < 0.3 and len(world.processes) < 7):
             limit = world.limit - (random.random() < 0.2)
-            world.spawn(random.randrange(25), limit=limit, least=random.choice([1, 1, 2]))
+            machine = random.choice([None, "a", "b"])
+            world.spawn(random.randrange(25), limit=limit, least=random.choice([1, 1, 2]), machine=machine)
         process = random.choice(list(world.processes.values()))
         fault = random.choice(["load", "load", "kill", "lease", "freeze", "cut", "outage", "restart"])
         seconds = random.uniform(0, 4)

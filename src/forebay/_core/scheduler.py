@@ -6,6 +6,7 @@ The caller serialises all calls. Work for it is left in `woken` and `jobs`, and 
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from math import inf
 from random import Random
@@ -20,6 +21,7 @@ from forebay._core.model import (
     Limits,
     Outcome,
     Reason,
+    Room,
     Route,
     Slot,
     Ticket,
@@ -61,16 +63,21 @@ class Scheduler(Transitions):
 
     @property
     def wanted(self) -> int:
-        """The sockets that leases and admitted tickets could use now."""
-        if sum(lane.permits for lane in self.lanes.values()) >= self.limits.budget:
-            return self.limits.budget
-        wanted = {False: 0, True: 0}
-        for endpoint in self.registry.endpoints.values():
-            route = endpoint.route
-            if busy := endpoint.demand + endpoint.open - len(endpoint.idle):
-                wanted[route.central] += min([busy + route.overhead, *(cap for _, cap in route.caps)])
-        central = max(wanted[True], self.registry.kept if wanted[False] else 0)
-        return min(wanted[False] + central, self.limits.budget)
+        """The sockets that leases and admitted tickets could use now, were it not for the allowance."""
+        limits, registry = self.limits, self.registry
+        wanted, used = {False: 0, True: 0}, Counter[Room]()
+        most = {False: limits.budget - limits.central, True: limits.central}
+        for endpoint in registry.endpoints.values():
+            server, route = endpoint.server, endpoint.route
+            busy = endpoint.demand + endpoint.open - len(endpoint.idle)
+            if busy and (left := most[route.central] - wanted[route.central]):
+                caps = {server.room: registry.limit_of(server)} | {g: g.limit for g in endpoint.groups}
+                sockets = int(min(busy + route.overhead, left, *(caps[room] - used[room] for room in caps)))
+                used.update(dict.fromkeys(caps, sockets))
+                wanted[route.central] += sockets
+                if wanted == most:
+                    break
+        return wanted[False] + max(wanted[True], registry.kept if wanted[False] else 0)
 
     # Borrowers
 

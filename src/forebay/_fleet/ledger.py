@@ -5,7 +5,7 @@
 2. A share rises only while all claims together stay within the limit.
 3. A ledger belongs to one epoch: one life of one coordinator. A new one cannot know who holds what, so at
    first it deals only the slots that members of an earlier epoch bring along.
-4. The one leap of faith is `_is_gone`. If the server then refuses connections, it is taken back.
+4. The one leap of faith is `_gone`. If the server then refuses connections, it is taken back.
 """
 
 from __future__ import annotations
@@ -13,8 +13,10 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from math import inf
 from typing import NamedTuple
 
+from forebay._fleet.neighbours import machine_of
 from forebay._fleet.records import Post, Seen, Summary, Timing, dump
 from forebay._fleet.sharing import Bid, divide
 
@@ -74,14 +76,12 @@ class Ledger:
         due = [now + timing.heartbeat]
         for name, seen in members.items():
             self._take_in(name, seen, now, timing)
-        needed = any(a.state == _WAITING and now - a.since > timing.heartbeat for a in self.accounts.values())
-        dropped = [
-            name for name, seen in members.items() if _is_gone(self.accounts[name], seen, now, timing, needed)
-        ]
+        dropped, missing = self._gone(members, now, timing)
         for name in dropped:
-            del self.accounts[name]
-            if (post := members[name].post).usage.sockets and not post.exiting:
-                self.presumed[name] = post.usage.sockets, now
+            # By its claim, since it may have opened sockets after its last post.
+            claim, post = self.accounts.pop(name).claim, members[name].post
+            if claim and not (post.exiting or post.left):
+                self.presumed[name] = claim, now
         posts = {name: members[name].post for name in self.accounts}
         limits = [post.limit for post in posts.values()] or [0]
         slots = limit = min(limits)
@@ -92,6 +92,8 @@ class Ledger:
             slots = brought
             due.append(ends_at)
         if now >= timing.recovery:
+            if brought < self.expected:
+                self.presumed["never registered"] = self.expected - brought, now
             self.brought, self.expected = {}, 0
 
         # Whoever is out of touch keeps what it has, and is offered nothing.
@@ -108,7 +110,8 @@ class Ledger:
         if any(unsettled) or any(post.exiting for post in posts.values()):
             due.append(now + timing.heartbeat / 4)
         held = sum(account.claim for account in self.accounts.values())
-        summary = Summary(limit, max(limits), max(held, recovering * self.expected), contended, recovering)
+        held = max(held, recovering * self.expected)
+        summary = Summary(limit, max(limits), held, contended, recovering, missing)
         return Deal(granted, dropped, summary, min(due))
 
     def _take_in(self, name: str, seen: Seen, now: float, timing: Timing) -> None:
@@ -126,6 +129,33 @@ class Ledger:
             account.hung_up_at = now
         self._note_state(account, post, now)
 
+    def _gone(self, members: Mapping[str, Seen], now: float, timing: Timing) -> tuple[list[str], list[str]]:
+        """The members to drop, and the marks of those that their neighbours should look for.
+
+        A process that is frozen, or whose packets are lost, does not hang up. One that dies does, but so
+        does one whose connections are reset, which still has its sockets. Only a neighbour can tell.
+        """
+        present = [seen.post for seen in members.values() if _is_present(seen, now, timing)]
+        watched = {machine_of(post.mark) for post in present if post.mark}
+        dead = {mark for post in present for mark in post.dead}
+        waits = [now - account.since for account in self.accounts.values() if account.state == _WAITING]
+        is_needed = max(waits, default=0) > timing.heartbeat
+        dropped, missing = [], []
+        for name, (post, heard_at, _) in members.items():
+            hung_up_at, patience = self.accounts[name].hung_up_at, post.lease
+            if hung_up_at is not None and machine_of(post.mark) in watched:
+                missing.append(post.mark)
+            if hung_up_at is not None and now - hung_up_at >= timing.linger:
+                if post.exiting or (post.mark in dead and waits):
+                    patience = -inf
+                elif post.mark in dead:  # the server may still be running its statements
+                    patience = timing.gone_when_needed
+                elif machine_of(post.mark) not in watched:
+                    patience = timing.gone_when_needed if is_needed else timing.gone
+            if post.left or now - heard_at > min(patience, post.lease):
+                dropped.append(name)
+        return dropped, missing
+
     def _room_on_server(self, posts: dict[str, Post], limit: int, now: float) -> int:
         """Otherwise whoever was given a frozen member's slots would be refused for as long as that lasts."""
         self.presumed = {
@@ -133,7 +163,7 @@ class Ledger:
         }
         if self.presumed and now >= self.ceiling_until and any(post.usage.refused for post in posts.values()):
             self.presumed = {name: (sockets, now) for name, (sockets, _) in self.presumed.items()}
-            admitted = sum(post.usage.sockets for post in posts.values() if not post.usage.refused)
+            admitted = sum(post.usage.sockets - post.usage.opening for post in posts.values())
             self.ceiling = max(1, admitted, limit - sum(sockets for sockets, _ in self.presumed.values()))
             self.ceiling_until = now + _HEEDED_FOR
         return self.ceiling if self.presumed and now < self.ceiling_until else limit
@@ -233,13 +263,3 @@ class Ledger:
 
 def _is_present(seen: Seen, now: float, timing: Timing) -> bool:
     return seen.connected and now - seen.at < 2.5 * timing.heartbeat
-
-
-def _is_gone(account: Account, seen: Seen, now: float, timing: Timing, needed: bool) -> bool:
-    """A process that dies hangs up. One that is frozen or cut off does not, and it still has its sockets."""
-    silent_for = now - seen.at
-    if seen.post.left or silent_for > seen.post.lease:
-        return True
-    if account.hung_up_at is None or now - account.hung_up_at < timing.linger:
-        return False
-    return seen.post.exiting or silent_for >= (timing.gone_when_needed if needed else timing.gone)

@@ -123,12 +123,13 @@ class LocalCoordinator:
         with self._opened() as locks:
             locks.keep(self._member)
             self._listen()
+            own_post = post._replace(lease=inf, mark="")  # its lock says whether it lives
             dead = self._dead(locks) if monotonic() >= self._probe_at else []
             with locks.guarding():
                 state = self._read()
                 now = state["clock"] = _now(state)
                 state["at"] = monotonic()
-                members = _members(state, dead) | {self._member: Seen(post._replace(lease=inf), now)}
+                members = _members(state, dead) | {self._member: Seen(own_post, now)}
                 ledger = Ledger.load(state["ledger"])
                 deal = ledger.deal(members, now, self._timing)
                 state["members"] = {name: members[name] for name in ledger.accounts}

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from forebay._errors import Unavailable
 from forebay._fleet.descriptors import blank, drain
+from forebay._fleet.neighbours import has_died, machine_of, own_mark
 from forebay._fleet.records import Post, Reply, Usage, dump
 from forebay._fleet.stake import Stake
 from forebay._observe import channel
@@ -57,7 +58,9 @@ class Member:
     def __init__(self, fleet: Fleet, holder: Holder) -> None:
         self._fleet, self._holder = fleet, holder
         self._pid = os.getpid()
-        self.stake = Stake(os.uname().nodename, self._pid, fleet.max_connections, fleet.lease)
+        self._mark = own_mark()
+        self.stake = Stake(os.uname().nodename, self._pid, fleet.max_connections, fleet.lease, self._mark)
+        self.failure = ""  # the coordinator's last, without the details that may name hosts
         self._coordinator = fleet._connect(new_id())
         self._bell, self._rope = os.pipe()
         for end in (self._bell, self._rope):
@@ -114,8 +117,8 @@ class Member:
                 break
             self._accept(post, reply)
             news, posted, post = False, post, self._post()
-            if (post.epoch, post.serial) == (posted.epoch, posted.serial):
-                return posted  # only a new grant is acknowledged at once
+            if (post.epoch, post.serial, post.dead) == (posted.epoch, posted.serial, posted.dead):
+                return posted  # only a new grant or a death is reported at once
         return post
 
     def _post(self) -> Post:
@@ -135,6 +138,8 @@ class Member:
         was_in_touch = self.stake.in_touch
         self.stake.accept(post, reply)
         self._holder.allow(self.stake.allowance)
+        nearby = (mark for mark in reply.summary.missing if machine_of(mark) == machine_of(self._mark))
+        self.stake.dead = sorted(filter(has_died, nearby))
         heartbeat = self._fleet._timing.heartbeat * _random.uniform(0.8, 1.0)
         self._post_at = monotonic() + min(heartbeat, reply.again_in)
         if not was_in_touch:
@@ -155,7 +160,7 @@ class Member:
     def _lose_touch(self, error: Unavailable) -> None:
         if self._pid != os.getpid():
             return
-        was_in_touch = self.stake.in_touch
+        was_in_touch, self.failure = self.stake.in_touch, str(error).partition(":")[0]
         self.stake.lose_touch(self._holder.usage())
         self._holder.allow(self.stake.allowance)
         self._post_at = monotonic() + _RETRY_EVERY * _random.uniform(0.5, 1.0)

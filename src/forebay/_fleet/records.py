@@ -1,6 +1,7 @@
 """What members and coordinators exchange. A change to any of it needs a new `FORMAT`."""
 
 import json
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 FORMAT = 1
@@ -12,7 +13,7 @@ class Timing(NamedTuple):
     heartbeat: float = 1.0
     grace: float = 2.0  # an empty coordinator waits this long for holders
     recovery: float = 10.0  # and this long, if one of them says that there are more
-    gone: float = 8.0  # a member that has hung up is presumed dead after this
+    gone: float = 8.0  # a member that has hung up, and has no neighbour, is presumed dead after this
     gone_when_needed: float = 3.0  # or after this, if others are left with nothing
     linger: float = 0.2  # for the database to notice a death as well
     turn: float = 0.15
@@ -28,6 +29,7 @@ class Usage(NamedTuple):
     most: int = 0  # with room for a burst
     stalled: bool = False  # it can give nothing back until it has `least`
     refused: bool = False  # the server has just told it that it is full
+    opening: int = 0  # those of its sockets that the server has yet to admit
 
 
 class Post(NamedTuple):
@@ -44,6 +46,8 @@ class Post(NamedTuple):
     fleet_held: int  # what all members held, when it last heard
     exiting: bool = False  # its process is ending, and its sockets with it
     left: bool = False  # it has closed every socket, and will open no more
+    mark: str = ""  # by which its neighbours can look for its process
+    dead: Sequence[str] = ()  # the marks of the missing that it has found to be dead
 
     @classmethod
     def load(cls, fields: list[Any]) -> "Post":
@@ -65,6 +69,7 @@ class Summary(NamedTuple):
     held: int = 0
     contended: bool = False
     recovering: bool = False
+    missing: Sequence[str] = ()  # the marks of members that have hung up, for their neighbours to look for
 
 
 class Reply(NamedTuple):

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from hashlib import sha1
+from math import inf
 from time import monotonic
 from typing import Any
 
@@ -22,6 +23,7 @@ from forebay._fleet.primary import Finder, Node, RedisPlace, call
 from forebay._fleet.records import Post, Reply, Seen, Summary, Table, Timing, dump
 
 _SPACING = 0.0002  # seconds between deals for each member, since a deal's cost grows with their number
+_FEW = 100  # in a larger fleet, a deal checks the subscriptions only of members that are overdue
 _PING_EVERY = 20.0  # or a router may forget the quiet subscription
 
 
@@ -133,6 +135,8 @@ class RedisCoordinator:
             if name.startswith("p:")
         }
         since = float(fields.get("clock", 0)) - suspect_after
+        if len(members) <= _FEW:
+            since = inf
         if suspects := [name for name, seen in members.items() if seen.at < since or seen.post.exiting]:
             count = "SHARDNUMSUB" if self._finder.in_cluster else "NUMSUB"
             counts = call(self._commands, "PUBSUB", count, *(f"{self._key}:{name}" for name in suspects))
@@ -162,9 +166,10 @@ class RedisCoordinator:
         except (self._errors.RedisError, OSError, ConfigError) as error:
             self._hang_up()
             self._finder.pass_on()
-            # A refused command says what the login lacks, but an unknown AUTH is quoted with its password.
-            is_telling = isinstance(error, self._errors.ResponseError | ConfigError)
-            detail = f": {error}".partition("with args")[0] if is_telling else ""
+            # These say what the login lacks, or why TLS failed. An unknown AUTH is quoted with its password.
+            telling = self._errors.ResponseError, self._errors.ConnectionError, ConfigError
+            is_telling = isinstance(error, telling)
+            detail = f": {error}".partition("with args")[0].rstrip("., ") if is_telling else ""
             raise Unavailable(f"Redis failed with {type(error).__name__}{detail}") from None
 
     def _follow_sentinel(self) -> None:

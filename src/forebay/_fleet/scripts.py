@@ -4,9 +4,14 @@ A fleet is one hash, so that eviction, replication and resharding take all of it
 named here it has, for each member, `p:` its post, `t:` the time of that, and `g:` its grant.
 """
 
+# A full Redis refuses a script only if its first write takes memory. A fleet needs little, and its workers
+# may be the very ones that would empty that Redis.
+_KEEP = "redis.call('EXPIRE', KEYS[1], 30 * 86400)"
+
 # Of the clock: it starts with the epoch, and stands still while nobody at all is heard. Neither an outage
 # nor a jump of the server's own clock therefore counts against any lease.
-POST = """
+POST = f"""
+{_KEEP}
 local key, member, post, longest_gap, urgent = KEYS[1], ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[4] == '1'
 local time = redis.call('TIME')
 local wall = time[1] + time[2] / 1e6
@@ -16,6 +21,7 @@ if redis.call('HGET', key, 'server') ~= server then
     redis.call('DEL', key)
     redis.call('HSET', key, 'server', server, 'epoch', string.sub(server, 1, 8) .. time[1] .. '.' .. time[2],
         'wall', wall, 'clock', 0, 'due', 0, 'not_before', 0, 'changed', 0, 'summary', '[]')
+    {_KEEP}
 end
 local epoch, last, clock, due, not_before, changed, summary, question, asked_at, old, grant = unpack(
     redis.call('HMGET', key, 'epoch', 'wall', 'clock', 'due', 'not_before', 'changed', 'summary',
@@ -31,7 +37,6 @@ if old ~= post or changed == '1' or clock >= tonumber(due) then
         -- Should this dealer stall, another takes over, and the new version voids its deal.
         redis.call('HINCRBY', key, 'version', 1)
         redis.call('HSET', key, 'changed', 0, 'not_before', clock + 0.25, 'due', clock)
-        redis.call('EXPIRE', key, 30 * 86400)
         whole = table.concat(redis.call('HGETALL', key), '\\n')
     elseif changed == '0' then
         redis.call('HSET', key, 'changed', 1)
@@ -39,10 +44,11 @@ if old ~= post or changed == '1' or clock >= tonumber(due) then
     end
 end
 if not asked_at or clock - asked_at > 5 then question = '' end
-return {epoch, grant or '0 0', summary, tostring(again_in), question, whole}
+return {{epoch, grant or '0 0', summary, tostring(again_in), question, whole}}
 """
 
-COMMIT = """
+COMMIT = f"""
+{_KEEP}
 local key, deal = KEYS[1], cjson.decode(ARGV[1])
 local epoch, version, clock, changed = unpack(
     redis.call('HMGET', key, 'epoch', 'version', 'clock', 'changed'))

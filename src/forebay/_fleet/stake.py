@@ -4,11 +4,12 @@ from forebay._fleet.records import Post, Reply, Summary, Usage
 
 
 class Stake:
-    def __init__(self, host: str, pid: int, limit: int, lease: float) -> None:
+    def __init__(self, host: str, pid: int, limit: int, lease: float, mark: str = "") -> None:
         self.allowance = 0  # must be in force in the pool before the usage for the next post is read
         self.summary = Summary()
         self.in_touch = True
-        self._grant = Post(host, pid, limit, 1.0, lease, Usage(), 0, 0, "", 0, 0)
+        self.dead: list[str] = []
+        self._grant = Post(host, pid, limit, 1.0, lease, Usage(), 0, 0, "", 0, 0, mark=mark)
         self._posted: Post | None = None
 
     @property
@@ -17,7 +18,7 @@ class Stake:
 
     def post(self, usage: Usage, weight: float) -> Post:
         held = max(self.share, usage.sockets)
-        return self._grant._replace(usage=usage, weight=weight, held=held)
+        return self._grant._replace(usage=usage, weight=weight, held=held, dead=self.dead)
 
     def is_news(self, post: Post) -> bool:
         """Whether it could change a share. Anything else waits for the heartbeat."""

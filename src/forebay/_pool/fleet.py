@@ -64,15 +64,19 @@ class Seat:
 
     def shortage(self, scheduler: Scheduler) -> str | None:
         """Under the lock: why a request still waits, if the fleet is the cause."""
-        if self._member is None or self._share >= scheduler.limits.budget or not self._is_full(scheduler):
+        if self._member is None or self._share >= scheduler.wanted or not self._is_full(scheduler):
             return None
         stake = self._member.stake
         limit = stake.summary.limit or self.fleet.max_connections
         share = f"this process has {self._share} of the fleet's {limit} connections"
         if not stake.in_touch:
-            return f"{share}, and can get no more while the fleet's coordinator is out of reach,"
-        if stake.summary.recovering or not stake.summary.limit:
-            return f"{share}, the fleet's coordinator is still finding out who holds the others,"
+            failure = self._member.failure
+            return f"{share}, and can get no more while the fleet's coordinator is out of reach ({failure}),"
+        if stake.summary.recovering:
+            pause = f"{self.fleet._timing.grace:g} to {self.fleet._timing.recovery:g} s"
+            return f"{share}, its coordinator is new or has restarted and gives holders {pause} to register,"
+        if not stake.summary.limit:
+            return f"{share}, the fleet's coordinator has yet to answer,"
         return f"{share}, other processes hold the rest" if self._share < limit else share
 
     # The rest is for the member's thread.
@@ -155,7 +159,8 @@ class Seat:
         if scheduler.registry.allowance.limit > self._share:
             sockets = max(sockets, int(scheduler.registry.allowance.limit))
         demand, warm, most = (min(wish, budget) for wish in (demand, warm, most))
-        return Usage(sockets, least, demand, warm, most, stalled, self._is_refused(engine, now))
+        opening = sum(slot.state is State.OPENING for slot in slots)
+        return Usage(sockets, least, demand, warm, most, stalled, self._is_refused(engine, now), opening)
 
     def _is_refused(self, engine: Engine, now: float) -> bool:
         if engine.counters.connect_failures != self._failures:

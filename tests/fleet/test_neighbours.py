@@ -1,0 +1,24 @@
+import os
+import subprocess
+
+import pytest
+
+from forebay._fleet.neighbours import has_died, machine_of, own_mark
+from forebay._observe.channel_identity import _STARTED, _stat
+
+pytestmark = pytest.mark.skipif(not own_mark(), reason="this system does not say when a process started")
+
+
+def test_a_process_is_dead_before_it_is_reaped_and_after():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        mark = f"{machine_of(own_mark())}:{child.pid}:{_stat(child.pid)[_STARTED]}"
+        assert not has_died(mark)
+        child.kill()
+        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+        assert has_died(mark)
+    assert has_died(mark)
+
+
+def test_a_process_is_dead_though_another_has_its_id():
+    assert not has_died(own_mark())
+    assert has_died(own_mark() + "0")
