@@ -303,6 +303,7 @@ def test_texts_that_differ_only_in_literals_share_one_entry(sql):
         ("select 1 -- ' '", "select 1 -- '\n, f() -- '"),
         ("""select "'", 1, "'\"""", """select "'", f(), "'\""""),
         ("select $a1$ $a1$ -- $a1$, f()", "select $a1$ $a2$ -- $a1$, f()"),
+        ("select e'a' -- ' '\n''", "select e'a' -- it's\n; set jit = on; select -- it's\n''"),
         ("select $$'$$, 1, $$'$$", "select $$'$$, f(), $$'$$"),
         ("select set_config('a.b', '1', true)", "select set_config('seed', '1', true)"),
         ("select 'a'", "select '\0'"),
@@ -324,7 +325,9 @@ def test_outlines_hide_no_word_that_a_grammar_acts_on(sql):
 
 @every_dialect
 @given(
-    st.lists(st.sampled_from([*"'\"`,12e#\n ", "'a'", "f()", "--", "/*", "*/", "$a1$", "$a2$"]), max_size=9)
+    st.lists(
+        st.sampled_from([*"'\"`,12e#\n ", "'a'", "f()", "--", "/*", "*/", "$a1$", "$a2$", "e''"]), max_size=9
+    )
 )
 def test_an_outline_never_clears_what_a_full_reading_would_not(sql, pieces):
     text = "select " + "".join(pieces)

@@ -116,11 +116,13 @@ class Dialect:
     def _is_harmless(self, outline: bytes) -> bool:
         """Whether it leaves nothing, and what was cut out of it can have changed nothing about that."""
         statements = self._lexers[0].statements(outline.decode("latin-1"))
-        strings = [token[1:] for tokens in statements for token in tokens if token[0] == "'"]
+        strings = "".join(
+            token[1:].lstrip("eE") for tokens in statements for token in tokens if token[0] == "'"
+        )
         return (
-            # After a quote in a comment or a name, it was code that was cut out.
-            "".join(strings).count("'") == outline.count(b"'")
-            and not any(string[0] == "$" for string in strings)  # tags may have differed in a digit
+            # After a quote in a comment or a name, it was code that was cut out. A string that holds more
+            # than quotes has a comment between its lines, or a tag that may have differed in a digit.
+            strings == "'" * outline.count(b"'")
             and b"set_config" not in outline.lower()  # the one call that is judged by a string
             and self._classify(outline) is NONE
         )
