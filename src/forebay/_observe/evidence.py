@@ -95,12 +95,14 @@ class Evidence:
         """The setting that requests queued for most, and how many leases it allows."""
         limits = self.report.limits
         sizes = {
+            **dict.fromkeys(
+                self.queues.keys() - {"gate"}, round(self.busy / self.seconds) or 1
+            ),  # as measured
+            **{cap.name: cap.size for cap in limits.groups},
             "max_connections": limits.capacity,
             "max_per_tenant": limits.tenant_cap,
             "max_per_server": limits.max_per_server,
             "central_connections": limits.central_connections,
-            "lanes": round(self.busy / self.seconds) or 1,
-            "fleet": round(self.busy / self.seconds) or 1,
         }
         queues = [waits for name, waits in self.queues.items() if sizes.get(name)]
         name = max(queues, key=lambda waits: waits.seconds).name if queues else "max_connections"

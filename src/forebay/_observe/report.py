@@ -192,6 +192,15 @@ class ServerUse:
 
 
 @dataclass(frozen=True, slots=True)
+class Cap:
+    name: str = _by(_first, "")  # a setting of the proxy, such as pool_size
+    size: int = _by(max, 0)
+
+
+largest_caps = _by_name(attrgetter("size"))
+
+
+@dataclass(frozen=True, slots=True)
 class Limits:
     """Of one process, also in a merged report."""
 
@@ -201,6 +210,7 @@ class Limits:
     tenant_cap: int = _by(max, 0)
     max_per_server: int = _by(max, 0)  # 0 is none
     fleet: int = _by(max, 0)  # its max_connections; 0 outside one
+    groups: tuple[Cap, ...] = _by(largest_caps, ())  # those that are full
     background_lane: int = _by(max, 0)
     min_idle: int = _by(max, 0)
     max_waiting: int = _by(max, 0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from forebay._core import Failure, Scheduler, Slot, State, Ticket, current_outage
 from forebay._errors import AcquireTimeout, ConnectTimeout, Unavailable
 from forebay._observe.stats import by_site, describe, duration
-from forebay._pool.reporting import capacity, leases
+from forebay._pool.reporting import capacity, leases, named_groups
 
 _REASONS = {
     Failure.REFUSED: "the connection was refused, or could not be set up",
@@ -26,6 +26,10 @@ def obstacle(scheduler: Scheduler, ticket: Ticket, now: float) -> str:
     endpoint = flow.endpoint
     if not endpoint.open and current_outage(endpoint, now):
         return "outage"
+    if endpoint.groups and endpoint.demand:
+        for setting, group in named_groups(endpoint):
+            if group.planned >= group.limit:
+                return setting
     if len(flow.tickets) > flow.admitted:
         return "lanes" if lane.permits >= lane.cap else "max_per_tenant"
     room = endpoint.server.room
@@ -40,9 +44,7 @@ def obstacle(scheduler: Scheduler, ticket: Ticket, now: float) -> str:
     withheld = scheduler.limits.budget - scheduler.limits.central - scheduler.registry.budget.limit
     if withheld > 0 and wanted > most - withheld:
         return "fleet"
-    if wanted > most or any(endpoint.demand and group.planned >= group.limit for group in endpoint.groups):
-        return "max_connections"
-    return "connect"
+    return "max_connections" if wanted > most else "connect"
 
 
 def unavailable(failure: Failure | None, cause: BaseException | None) -> Unavailable:
@@ -71,12 +73,20 @@ def timeout(
             lent[:] = chosen
         return len(chosen) >= cap
 
+    def fills_a_group() -> str | None:
+        groups = named_groups(endpoint)
+        return next(
+            (name for name, g in groups if keep([s for s in lent if g in s.endpoint.groups], g.limit)), None
+        )
+
     if shortage and flow.admitted and outage is None:
         limit, reason = "fleet", shortage
+    elif limit := fills_a_group():
+        reason = f"all {len(lent)} that {limit} allows are in use"
     elif server.central and keep([s for s in lent if s.endpoint.server.central], server.room.limit):
         limit, reason = "central_connections", f"all {len(lent)} for the central database are in use"
     elif not server.central and keep(
-        [s for s in lent if not s.endpoint.server.central], scheduler.registry.budget.limit
+        [s for s in lent if not s.endpoint.server.central], scheduler.limits.budget - scheduler.limits.central
     ):
         limit, reason = "max_connections", f"all {len(lent)} are in use"
     elif keep([s for s in lent if s.flow and s.flow.lane is lane], lane.cap):

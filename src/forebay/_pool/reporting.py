@@ -12,9 +12,20 @@ from time import monotonic, time
 from typing import TYPE_CHECKING, cast
 
 from forebay._core import BACKGROUND, Scheduler, Slot, State
+from forebay._core.model import Endpoint, Room
 from forebay._observe import live
 from forebay._observe.ledger import WINDOW
-from forebay._observe.report import Gauges, Holder, Limits, Outage, Period, Report, longest_held
+from forebay._observe.report import (
+    Cap,
+    Gauges,
+    Holder,
+    Limits,
+    Outage,
+    Period,
+    Report,
+    largest_caps,
+    longest_held,
+)
 from forebay._observe.sites import Stacks
 from forebay._observe.stats import LeaseStats, Percentiles, Stats
 from forebay._observe.ticks import Tick, Wait, summarize, tenant_of
@@ -58,6 +69,19 @@ def capacity(scheduler: Scheduler) -> int:
     return max(1, scheduler.limits.budget - scheduler.limits.central - monitors)
 
 
+def named_groups(endpoint: Endpoint) -> list[tuple[str, Room]]:
+    """The proxy's caps on an endpoint, narrowest first. Each key begins with the name of its setting."""
+    keys = [cast(tuple[str], key) for key, _ in sorted(endpoint.route.caps, key=lambda pair: pair[1])]
+    return [(key[0], group) for key, group in zip(keys, endpoint.groups, strict=False)]
+
+
+def _full_groups(slots: list[Slot]) -> tuple[Cap, ...]:
+    groups = [named for endpoint in {slot.endpoint for slot in slots} for named in named_groups(endpoint)]
+    return largest_caps(
+        [[Cap(name, int(group.limit)) for name, group in groups if group.planned >= group.limit]]
+    )
+
+
 def report(engine: Engine, window: float, *, lines: bool = True) -> Report:
     scheduler, ledger, settings, now = engine.scheduler, engine.ledger, engine.config.settings, monotonic()
     slots, waits, reading = list(scheduler.slots), list(ledger.waiting), ledger.read(window, now)
@@ -73,6 +97,7 @@ def report(engine: Engine, window: float, *, lines: bool = True) -> Report:
             tenant_cap=int(min(scheduler.queue.tenant_cap, scheduler.limits.budget)),
             max_per_server=settings.max_per_server or 0,
             fleet=engine.config.fleet.max_connections if engine.config.fleet else 0,
+            groups=_full_groups(slots),
             background_lane=settings.lanes[BACKGROUND],
             min_idle=settings.min_idle,
             max_waiting=settings.max_waiting,
