@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from forebay import ConfigError
 from forebay._cli import main
-from forebay._proxy import hba, settings
+from forebay._proxy import hba, service, settings
 from forebay._proxy.ini import read_ini
 from forebay._proxy.passwords import Password
 from forebay._proxy.summary import DEFAULTS, shown
@@ -177,6 +177,26 @@ def test_the_stock_file_is_read_also_with_its_examples_switched_on(read):
     assert read(switched_on, auth_file="userlist.txt").database("forcedb").user == "baz"
 
 
+def test_a_file_as_images_and_buildpacks_write_it(read):
+    config = read(
+        "######## generated ########\n[pgbouncer]\nlisten_addr=0.0.0.0\nunix_socket_dir = \n"
+        "unix_socket_mode=0777\nauth_file=userlist.txt\nclient_tls_ciphers=fast\nmin_pool_size = 0\n"
+        "server_tls_ciphers = HIGH:!ADH:!MD5:@STRENGTH\nignore_startup_parameters = \n"
+        "[databases]\ndb1= host=one dbname=d1 port=5432\n*=host=two port=5432 auth_user=app\n"
+    )
+    service.check(config)
+    assert (config.database("db1").host, config.database("db2").auth_user) == ("one", "app")
+    assert not any("min_pool_size" in note for note in config.notes)
+
+
+def test_timeouts_of_single_entries_are_named_and_do_not_refuse_the_start(read):
+    text = INI.replace("reserve_pool=2", "server_lifetime=60").replace("=session", "=session query_timeout=5")
+    assert [note.split()[:2] for note in read(text).notes[:2]] == [
+        ["p.ini:2:", "server_lifetime"],
+        ["p.ini:6:", "query_timeout"],
+    ]
+
+
 def test_hba_rules_apply_in_order(tmp_path):
     path = tmp_path / "hba.conf"
     path.write_text(
@@ -238,6 +258,8 @@ def test_a_url_gives_safe_defaults_and_its_tls():
         (["--url", "postgresql://app:hunter2@db/?sslcrl=x"], "does not support the URL's option 'sslcrl'"),
         (["--url", "postgresql://app:hunter2@db/", "--max-connections", "0"], "whole number from 1"),
         (["--url", "postgresql://app:hunter2@db/", "--set", "client_tls_sslmode=require"], "cert_file"),
+        (["--url", "postgresql://app:hunter2@db/?sslmode=verify-ca"], "sslrootcert"),
+        (["--url", "postgresql://app:hunter2@db/", "--set", "server_tls_sslmode=verify-ca"], "ca_file"),
         (["--url", "postgresql://app:hunter2@db/", "--fleet-url", "redis://cache"], "fleet_max_connections"),
     ],
 )

@@ -3,6 +3,7 @@
 import base64
 import getpass
 import hashlib
+import hmac
 import re
 import socket
 import ssl
@@ -10,6 +11,7 @@ import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from operator import xor
 from time import monotonic
 
 import asyncpg
@@ -23,7 +25,7 @@ from forebay._proxy.config import ProxyConfig, Tls
 from forebay._proxy.passwords import Password, derive
 from forebay._proxy.records import Destination
 from forebay._proxy.server_login import Dialer
-from testbed.server import HOST, PASSWORD
+from testbed.server import HOST, PASSWORD, free_port
 from testbed.waiting import eventually
 from tests.proxy.operating import Raw, Running, entry, sqlstate, write_files
 
@@ -227,6 +229,80 @@ def test_a_failing_auth_query_admits_nobody(configure, query):
     assert "password authentication failed" in refusal(proxy, "main", "looked_up", "x")
 
 
+@pytest.mark.parametrize("auth_type", ["plain", "md5", "scram-sha-256"])
+@pytest.mark.parametrize("stored", ["null", "''"])
+def test_no_password_matches_one_that_auth_query_leaves_empty(configure, server, auth_type, stored):
+    forced = {"forced": entry(server, "dbname=postgres user=app")}
+    query = f"select $1::text, {stored}::text"
+    users = {"legacy": md5("legacy")}
+    proxy = configure(
+        auth_type=auth_type, auth_user="postgres", auth_query=query, databases=forced, users=users
+    )
+    for name in ("ghost", "shade", "wraith"):
+        with proxy.raw() as client:
+            request = client.start(name, "forced")[1]
+            if request[:4] == wire.INT32.pack(10):
+                first = b"n,,n=,r=nonce"
+                opening = b"SCRAM-SHA-256\0" + wire.INT32.pack(len(first)) + first
+                challenge = client.ask(wire.message(b"p", opening))[1][4:]
+                nonce, salt, iterations = challenge.split(b",")
+                keys = derive("", base64.b64decode(salt[2:]), int(iterations[2:]))
+                unproven = b"c=biws," + nonce
+                signature = hmac.digest(keys.stored, b",".join([first[3:], challenge, unproven]), "sha256")
+                answer = unproven + b",p=" + base64.b64encode(bytes(map(xor, keys.client, signature)))
+            else:
+                answer = (Password("").md5_response(name, request[4:]) if request[4:] else b"") + b"\0"
+            assert sqlstate(client.ask(wire.message(b"p", answer))) == "28P01"
+
+
+def test_an_outage_is_not_called_a_wrong_password_and_shows_nobodys_existence(configure):
+    down = {"down": f"host={HOST} port={free_port()}"}
+    proxy = configure(auth_user="postgres", auth_dbname="down", databases=down, server_connect_timeout=0.2)
+    seen = {failed_scram(proxy, user, "main")[1] for user in ("app", "looked_up", "nobody")}
+    assert len(seen) == 1
+    assert sqlstate((b"E", seen.pop()[-1])) == "57P03"
+
+
+@pytest.mark.parametrize("auth_type", ["any", "trust", "hba"])
+def test_a_name_taken_on_trust_does_not_outlast_a_reload_that_wants_proof(
+    configure, running, server, auth_type
+):
+    (running.directory / "hba.conf").write_text("host all all all trust")
+    forced = {"main": entry(server, "dbname=postgres user=app")}
+    proxy = configure(auth_type=auth_type, auth_hba_file="hba.conf", databases=forced)
+    with (
+        proxy.connect("main", "postgres", None) as client,
+        proxy.connect("pgbouncer", "postgres", None) as console,
+    ):
+        configure(auth_type=auth_type, auth_hba_file="hba.conf", databases=forced)
+        assert client.execute("select session_user").fetchone() == ("app",)
+        configure()
+        for connection, statement in ((client, "select session_user"), (console, "show version")):
+            with pytest.raises(psycopg.OperationalError):
+                connection.execute(statement)
+
+
+def test_a_file_as_a_kubernetes_operator_writes_it(configure, running, server, authority):
+    rules = "local pgbouncer pgbouncer peer\n\nhost all all 0.0.0.0/0 md5\nhost all all ::/0 md5\n"
+    (running.directory / "hba.conf").write_text(rules)
+    proxy = configure(
+        databases={"*": entry(server)},
+        auth_type="hba",
+        auth_hba_file="hba.conf",
+        auth_user="postgres",
+        auth_dbname="postgres",
+        auth_query="SELECT usename, passwd FROM pg_catalog.pg_shadow WHERE usename=$1",
+        admin_users="pgbouncer",
+        ignore_startup_parameters="extra_float_digits,options",
+        server_tls_sslmode="verify-ca",
+        server_tls_ca_file=server.ca_file,
+        **client_tls(authority, "prefer"),
+    )
+    assert proxy.value(ENCRYPTED, "template1", "odd", ODD_PASSWORD, sslmode="require") is True
+    assert "password authentication failed" in refusal(proxy, "template1", "odd")
+    assert "password authentication failed" in refusal(proxy, "pgbouncer", "pgbouncer")
+
+
 def test_a_verifier_that_is_not_the_servers_says_so_after_the_login(configure, server):
     proxy = configure(users={"clear": verifier(server, "app"), "odd": verifier(server, "app")})
     proxy.command("RECONNECT")
@@ -298,6 +374,20 @@ def test_login_by_certificate(configure, authority):
     assert proxy.value("select current_user", "main", "app", None, **own) == "app"
     assert "authentication failed" in refusal(proxy, "main", "hashed", sslmode="require", **own)
     refusal(proxy, "main", sslmode="require")
+
+
+def test_a_certificate_admits_a_role_that_has_no_password(configure, server, authority):
+    certificate = authority.issue_cert("keyed.example", common_name="keyed")
+    certificate.private_key_and_cert_chain_pem.write_to_path(path := authority.directory / "keyed.pem")
+    path.chmod(0o600)
+    forced = {"forced": entry(server, "dbname=postgres user=app")}
+    tls = client_tls(authority, "verify-full")
+    proxy = configure(auth_type="cert", auth_user="postgres", databases=forced, **tls)
+    own = {"sslmode": "require", "sslcert": path, "sslkey": path}
+    assert "authentication failed" in refusal(proxy, "forced", "keyed", None, **own)
+    with server.admin() as admin:
+        admin.execute("create role keyed login")
+    assert proxy.value("select 1", "forced", "keyed", None, **own) == 1
 
 
 def test_a_reload_that_demands_more_tls_disconnects_those_without_it(configure, authority):

@@ -9,6 +9,7 @@ import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 from urllib.request import urlopen
 
 import psycopg
@@ -45,6 +46,13 @@ def test_a_url_alone_asks_for_its_password_and_sigterm_lets_transactions_finish(
             assert proxy.process.wait(30) == 0
     assert not (tmp_path / "proxy.pid").exists()
     assert "stopped" in (tmp_path / "proxy.log").read_text()
+
+
+def test_the_process_list_shows_no_password(postgres, tmp_path):
+    with Running(tmp_path, f"--url={postgres.url('postgres')}", "--max-connections", 30) as proxy:
+        title = Path(f"/proc/{proxy.process.pid}/cmdline").read_text()
+        assert "--url=postgresql://... --max-connections 30" in title
+        assert PASSWORD not in title
 
 
 def test_a_second_signal_ends_open_transactions(postgres, tmp_path):

@@ -1,8 +1,11 @@
 """`forebay proxy`."""
 
+import re
+import sys
+
 import click
 
-_EXTRA = ("uvloop", "scramp")
+_EXTRA = ("uvloop", "scramp", "setproctitle")
 
 
 @click.command(context_settings={"allow_extra_args": True})
@@ -61,6 +64,10 @@ def proxy(
         raise click.ClickException(f"the proxy needs {' and '.join(missing)}: pip install 'forebay[proxy]'")
 
     import uvloop
+    from setproctitle import setproctitle
+
+    if not check:  # every user of the machine can read a command line, and a URL may hold a password
+        setproctitle(" ".join(["forebay", *(re.sub("(?s)://.*", "://...", word) for word in sys.argv[1:])]))
 
     from forebay._cli.text import printable
     from forebay._errors import ConfigError

@@ -130,26 +130,24 @@ class Accounts:
         for password in self.listed.values():
             disguise.notice(password)
 
-    async def find(self, user: str, database_name: str, fetch: Fetch) -> Password | None:
-        """Raises WireError if `auth_query` fails, which is for the log and not for the client."""
-        password = self.listed.get(user)
+    async def look_up(self, user: str, database_name: str, fetch: Fetch) -> Password | None:
+        """Raises WireError if `auth_query` fails, whose text is for the log and not for the client."""
         source = self.lookup_source(database_name)
-        if password is not None or source is None or len(user.encode()) > LONGEST_NAME:
-            return password
+        if source is None or len(user.encode()) > LONGEST_NAME:
+            return None
         destination, query = source
         began = monotonic()
         rows = await fetch(destination, query.encode(), [user.encode()], _LOOKUP_TIMEOUT)
         self.disguise.time_lookup(monotonic() - began)
         if len(rows) > 1 or (rows and len(rows[0]) != 2):
             raise WireError("XX000", "it must return at most one row, with a name and a password")
-        if not rows or not rows[0][0] or not rows[0][1]:
+        if not rows or not rows[0][0]:
             return None
-        try:
-            password = shared_password(rows[0][1].decode())
+        try:  # a role without a password can still log in by its certificate
+            password = shared_password((rows[0][1] or b"").decode())
         except ValueError as problem:  # a decoding error would quote the password
-            raise WireError(
-                "XX000", "not UTF-8" if isinstance(problem, UnicodeError) else str(problem)
-            ) from None
+            cause = "not UTF-8" if isinstance(problem, UnicodeError) else str(problem)
+            raise WireError("XX000", cause) from None
         self.disguise.notice(password)
         return password
 

@@ -9,10 +9,11 @@ import ssl
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from forebay._proxy import hba, sockets, tls, wire
+from forebay._proxy import sockets, tls, wire
 from forebay._proxy.accounts import Accounts
 from forebay._proxy.channel import Channel
 from forebay._proxy.config import CONSOLE, Database, first_given
+from forebay._proxy.hba import BY_PASSWORD
 from forebay._proxy.passwords import Password
 from forebay._proxy.proofs import Proof
 from forebay._proxy.wire import WireError
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 _REFUSAL_DELAY = 0.1  # the same whatever work the refusal took
 _PARTING_TIME = 1.0
 _TLS_HANDSHAKE = b"\x16"
+_OUTAGES = ("08", "53", "57")  # SQLSTATE classes: connection, resources, operator intervention
 _NOT_FOR_THE_SESSION = (b"user", b"database", b"replication")
 
 
@@ -131,19 +133,18 @@ class Login:
         self.is_owner = self.user == self.database == CONSOLE and proof.is_own_unix_user()
         if self.is_owner or config.auth_type == "any":
             return None
-        method: str = config.auth_type
-        feigned = "reject"
-        if method == "hba":
-            host = None if self._is_local else self.host
-            method, feigned = hba.methods(config.hba, host, bool(self.channel.tls), self.database, self.user)
+        host = None if self._is_local else self.host
+        method, feigned = config.login_methods(host, bool(self.channel.tls), self.database, self.user)
         password, cause, cover = None, "no such user", accounts.disguise.cover()
+        needs_lookup = method != "reject" and self.user not in accounts.listed
+        failure: WireError | None = None
         if method == "reject":
             method, cause = feigned, "auth_hba_file does not allow it"
+        elif needs_lookup:
+            password, failure = await self._look_up(accounts)
+            cause = f"auth_query failed: {str(failure)!r}" if failure else cause
         else:
-            try:
-                password = await accounts.find(self.user, self.database, service.relay.fetch)
-            except WireError as error:
-                cause = f"auth_query failed: {str(error)!r}"
+            password = accounts.listed[self.user]
         if cover is not None:
             await cover
         if await proof.given(method, password):
@@ -151,13 +152,22 @@ class Login:
                 return password
             cause = "a reload changed the account meanwhile"
         elif password is not None:
-            unusable = method == "scram-sha-256" and password.is_md5
-            cause = "SCRAM cannot use the stored MD5 hash" if unusable else f"it failed the check by {method}"
+            cause = _why_not(method, password)
         self._log("%s", cause)
+        if not needs_lookup:  # in an outage, the names that need none must get the same answer as the rest
+            _, failure = await self._look_up(accounts)
         await asyncio.sleep(proof.answered_at + _REFUSAL_DELAY - asyncio.get_running_loop().time())
-        if method in ("scram-sha-256", "md5", "plain"):
+        if failure and failure.sqlstate.startswith(_OUTAGES):
+            raise _Logged("57P03", "the login cannot be checked now, because the server is unavailable")
+        if method in BY_PASSWORD:
             raise _Logged("28P01", f'password authentication failed for user "{self.user}"')
         raise _Logged("28000", f'authentication failed for user "{self.user}"')
+
+    async def _look_up(self, accounts: Accounts) -> tuple[Password | None, WireError | None]:
+        try:
+            return await accounts.look_up(self.user, self.database, self._service.relay.fetch), None
+        except WireError as error:
+            return None, error
 
     def _outlasts_reload(self, before: Accounts) -> bool:
         service = self._service
@@ -217,6 +227,14 @@ class Login:
 
 class _Logged(WireError):
     """Its true cause is in the log already, and is not for the client."""
+
+
+def _why_not(method: str, password: Password) -> str:
+    if method in BY_PASSWORD and not password.stored:
+        return "its password is empty or has expired"
+    if method == "scram-sha-256" and password.is_md5:
+        return "SCRAM cannot use the stored MD5 hash"
+    return f"it failed the check by {method}"
 
 
 async def _first_byte(sock: socket.socket) -> bytes:

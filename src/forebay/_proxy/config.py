@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Literal
 
 from forebay._errors import ConfigError
-from forebay._proxy.hba import Rule
+from forebay._proxy.hba import Rule, methods
 from forebay._proxy.records import Destination, Mode, Rules
 from forebay._tenancy.urls import PLACEHOLDER
 
@@ -181,6 +181,12 @@ class ProxyConfig:
             listed=database.name in self.databases,
             credentials=credentials,
         )
+
+    def login_methods(self, host: str | None, tls: bool, database: str, user: str) -> tuple[str, str]:
+        """As `hba.methods`, for any `auth_type`."""
+        if self.auth_type == "hba":
+            return methods(self.hba, host, tls, database, user)
+        return self.auth_type, "reject"
 
     def most_clients_of(self, user: str) -> int:
         own = self.users.get(user, _ANYONE)

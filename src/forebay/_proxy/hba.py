@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from forebay._proxy.files import Line, read_lines
 
+BY_PASSWORD = ("scram-sha-256", "md5", "plain")
 _KINDS = ("local", "host", "hostssl", "hostnossl")
 _METHODS = {
     **{name: name for name in ("scram-sha-256", "md5", "cert", "peer", "trust", "reject")},
@@ -49,7 +50,7 @@ def methods(rules: Iterable[Rule], host: str | None, tls: bool, database: str, u
     matching = (
         rule for rule in near if rule.databases.cover(database, user) and rule.users.cover(user, user)
     )
-    asking = (rule.method for rule in near if rule.method in ("scram-sha-256", "md5", "plain"))
+    asking = (rule.method for rule in near if rule.method in BY_PASSWORD)
     return next((rule.method for rule in matching), "reject"), next(asking, "reject")
 
 

@@ -97,7 +97,13 @@ class _Reading:
                     values[name] = readers[name](text)
                 except ValueError as expected:
                     raise line.error(_bad_value(name, text, expected)) from None
+            elif name in settings.ONLY_GENERAL:
+                self.notes.setdefault(
+                    name, f"{line}: {name} is not supported in an entry, so that of [pgbouncer] applies"
+                )
             elif name in settings.IGNORED:
+                if name == "min_pool_size" and text == "0":  # templates write this, and it is what happens
+                    continue
                 reason = settings.IGNORED[name]
                 self.notes.setdefault(name, f"{line}: {name} is not supported, and is ignored: {reason}")
             elif name not in settings.GUARDS:

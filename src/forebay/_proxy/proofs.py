@@ -28,7 +28,7 @@ class Proof:
     async def given(self, method: str, password: Password | None) -> bool:
         if method in ("trust", "cert", "peer"):
             return password is not None and (method == "trust" or self._user == self._vouched_name(method))
-        if password is not None and not password.stored:
+        if password is not None and not password.stored:  # nothing may match it
             password = None
         if method == "plain":
             return await self._by_text(password)

@@ -11,7 +11,7 @@ from typing import Any
 from forebay._errors import ConfigError
 from forebay._fleet.fleet import Fleet
 from forebay._observe.log import Log, logger
-from forebay._proxy import hba, process, settings, sockets, tls
+from forebay._proxy import process, settings, tls
 from forebay._proxy.accounts import Accounts, Disguise
 from forebay._proxy.census import Census
 from forebay._proxy.client import Client
@@ -112,7 +112,8 @@ class Service:
                     accepting, dialer = tls.accepting(config.client_tls), Dialer(config)
                     accounts = Accounts(config, self.accounts.disguise)
                     process.open_log(config)
-                    self.relay.pool._reconfigure(_pool_settings(config))
+                    if _pool_settings(config) != _pool_settings(self.config):
+                        self.relay.pool._reconfigure(_pool_settings(config))
             except ConfigError as error:
                 logger.error("the reload failed, and the old configuration stays: %s", error)
                 raise
@@ -131,21 +132,22 @@ class Service:
     def still_admits(self, transport: asyncio.Transport, user: str, database: str, before: Accounts) -> bool:
         """Whether a client that logged in under an earlier configuration has a place in this one."""
         config, accounts = self.config, self.accounts
-        host = sockets.host_and_port(transport.get_extra_info("peername"))[0]
-        is_local, session = host == "unix", transport.get_extra_info("ssl_object")
-        if not (is_local or tls.suffices(config.client_tls, session)):
+        peer, session = transport.get_extra_info("peername"), transport.get_extra_info("ssl_object")
+        host = peer[0] if isinstance(peer, tuple) else None
+        if host is not None and not tls.suffices(config.client_tls, session):
             return False
-        if config.auth_type == "any":
+        was, now = (
+            rules.login_methods(host, session is not None, database, user)[0]
+            for rules in (before.config, config)
+        )
+        if now == "any":
             return True
-        if config.auth_type == "hba":
-            method, _ = hba.methods(
-                config.hba, None if is_local else host, session is not None, database, user
-            )
-            if method == "reject":
-                return False
+        # A name that was taken on trust must not become one that counts as proven.
+        if now == "reject" or (was in ("any", "trust") and now != "trust"):
+            return False
         if user in accounts.listed or user in before.listed:
             return user in accounts.listed
-        return before.config.auth_type != "any" and accounts.lookup_source(database) is not None
+        return was != "any" and accounts.lookup_source(database) is not None
 
     def _new_destination(self, client: Client, before: Accounts) -> Destination | None:
         old = client.group.destination

@@ -143,6 +143,17 @@ _IGNORED_BECAUSE = {
 }
 IGNORED = {name: reason for reason, names in _IGNORED_BECAUSE.items() for name in names.split()}
 
+# Later PgBouncers take these in an entry of [databases] or [users] too.
+ONLY_GENERAL = frozenset(
+    {
+        "server_lifetime",
+        "query_timeout",
+        "idle_transaction_timeout",
+        "transaction_timeout",
+        "client_idle_timeout",
+    }
+)
+
 # To ignore one of these would let in someone, or allow something, that the file means to keep out.
 GUARDS = frozenset({"auth_ident_file", "auth_ldap_options", "client_tls13_ciphers", "server_tls13_ciphers"})
 

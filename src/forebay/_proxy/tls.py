@@ -40,6 +40,12 @@ def accepting(tls: Tls) -> Accepting | None:
 
 
 def connecting(tls: Tls) -> ssl.SSLContext:
+    if tls.sslmode == "verify-ca" and not tls.ca_file:
+        # With no name to check, any certificate that the system's authorities sell would pass.
+        raise ConfigError(
+            "server_tls_sslmode = verify-ca needs server_tls_ca_file (sslrootcert in a URL); "
+            "add it, or use verify-full"
+        )
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = tls.sslmode == "verify-full"
     return _configured(context, tls, "server_tls")

@@ -8,7 +8,7 @@ from urllib.parse import unquote, urlsplit
 from forebay._errors import ConfigError
 from forebay._proxy import settings
 from forebay._proxy.config import CONSOLE, FALLBACK, Database, ProxyConfig
-from forebay._proxy.hba import read_rules
+from forebay._proxy.hba import BY_PASSWORD, read_rules
 from forebay._proxy.ini import assemble, check_login
 from forebay._proxy.passwords import read_auth_file
 from forebay._tenancy.urls import PLACEHOLDER, Secret, parse
@@ -65,7 +65,7 @@ def from_url(url: str, overrides: Mapping[str, Any]) -> ProxyConfig:
     passwords: Mapping[str, str] = {login.user: password}
     if values.get("auth_file"):
         passwords = read_auth_file(values["auth_file"], None)
-    elif not password and values["auth_type"] in ("scram-sha-256", "md5", "plain"):
+    elif not password and values["auth_type"] in BY_PASSWORD:
         raise ConfigError(
             "clients log in with the URL's user and password, and the URL has no password. Put it in the URL "
             "or in PGPASSWORD, name the clients with --auth-file, "
@@ -90,8 +90,6 @@ def _server_settings(options: Mapping[str, str]) -> dict[str, Any]:
         values |= {"server_tls_ca_file": "", "server_tls_sslmode": "verify-full"}
     elif authority and mode == "require":
         values["server_tls_sslmode"] = "verify-ca"
-    elif mode == "verify-ca" and not authority:
-        raise ConfigError("sslmode=verify-ca needs sslrootcert; add it, or use verify-full")
     return values
 
 
