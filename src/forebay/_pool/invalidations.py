@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from math import inf
-from time import monotonic, sleep
+from time import monotonic
 from typing import Any
 from uuid import uuid4
 from weakref import WeakSet
@@ -101,7 +102,7 @@ class Channel:
                     self._distrust(error)
             finally:
                 connection.disconnect()
-            sleep(_RETRY_EVERY)
+            time.sleep(_RETRY_EVERY)  # looked up now, as gevent may have patched it since the import
 
     def _hear(self, connection: Any) -> None:
         ping_at, answered = monotonic() + _PING_EVERY, True

@@ -15,7 +15,7 @@ from forebay._pool.placed import lease_from
 from forebay._tenancy.context import current_tenant
 from forebay.django._awaiting import awaiting
 from forebay.django._config import get_pool, is_central, tenant_aliases
-from forebay.django._parking import Lot, park
+from forebay.django._parking import Lot, may_serve_again, park
 
 # Frames that stand between the application's line and the pool.
 _GO_BETWEENS = ("django.db.", "django.utils.", "django.template.", "django.shortcuts", "forebay.django.")
@@ -145,7 +145,7 @@ class LogicalConnection:
         """The parked lease, if it is still there and is a wanted tenant's. Any other is released."""
         parked, self._parked = self._parked, None
         if parked is not None and parked[1].take(parked[0].lease):
-            if parked[0].tenant in wanted:
+            if parked[0].tenant in wanted and may_serve_again(parked[0].lease):
                 return parked[0]
             parked[0].release()
         return None

@@ -187,11 +187,15 @@ class BufferedCursor(_Cursor):
                 ) from error
             finally:
                 self._query = cursor._query
+            if not (same_formats := self._formats(held) == formats):
+                cursor._tx = Transformer(cursor)
+                if cursor.pgresult is not None:
+                    cursor._select_current_result(0)
             self._adapters = cursor.adapters
             self._result, self.rowcount, self._rows = _take(cursor)
             while cursor.nextset():
                 self._later += (_take(cursor),)
-            if sql and not held.stateful and self._formats(held) == formats:
+            if sql and same_formats and not held.stateful:
                 cursor._reset()
                 cursor._tx.set_pgresult(None)
                 cursor._conn = cursor._last_query = None
@@ -211,9 +215,8 @@ class BufferedCursor(_Cursor):
             spare[0]._conn = held.handle
             return spare[0]
         cursor = self._open(held)
-        context: Any = SimpleNamespace(
-            adapters=cursor.adapters, connection=link.raw
-        )  # it outlives the handle
+        # The transformer outlives the handle.
+        context: Any = SimpleNamespace(adapters=cursor.adapters, connection=link.raw)
         cursor._tx = Transformer(context)
         return cursor
 

@@ -6,8 +6,9 @@ parked for a moment instead, and goes back to the pool unless its thread returns
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
-from time import monotonic, sleep
+from time import monotonic
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -44,7 +45,8 @@ class Lot:
     async def _attend(self) -> None:
         while True:
             try:
-                sleep(_MOMENT)  # noqa: ASYNC251 - a job of a `Pool` has a thread to itself
+                # Looked up now, as gevent may have patched it since the import.
+                time.sleep(_MOMENT)  # noqa: ASYNC251 - a job of a `Pool` has a thread to itself
                 self._release_overdue(monotonic())
             finally:
                 self._no_attendant.append(True)
@@ -58,15 +60,18 @@ class Lot:
                 release()
 
 
+def may_serve_again(lease: Any) -> bool:
+    """False once an invalidation, a drain, a close or a fork has come between two statements."""
+    link = lease.link
+    return not (link.dirty or link.fault or link.revoked) and monotonic() < lease.slot.expires_at
+
+
 def park(lease: Any, release: Callable[[], object]) -> Lot | None:
     """Where the lease now is, or None if it should be released. Others must be waiting for the pool."""
-    link, now = lease.link, monotonic()
+    now = monotonic()
     if (
         now - lease.slot.since > _TURN
-        or link.dirty
-        or link.fault
-        or link.revoked
-        or not link.at_rest()
+        or not (may_serve_again(lease) and lease.link.at_rest())
         or getattr(lease, "watchers", None)  # `forebay.testing` would blame the view
     ):
         return None

@@ -7,9 +7,9 @@ import pickle
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 from wsgiref.util import setup_testing_defaults
 
 import psycopg
@@ -189,12 +189,20 @@ class Holding(TwoTenants):
             value("set local datestyle = 'SQL, DMY'")
             assert value(day) == expected
         assert value(day) == expected
+        with transaction.atomic(), connection.cursor() as cursor:
+            value("set local datestyle = 'SQL, DMY'")
+            assert value(day) == expected
+            cursor.execute(f"set local datestyle = 'SQL, MDY'; {day}")
+            assert cursor.nextset()
+            assert cursor.fetchone() == (expected,)
         connection.connection.adapters.register_loader("date", psycopg.types.string.TextLoader)
         assert value(day) == "2001-02-03"
         value("set work_mem = '7MB'")  # so that the loader goes with the reset
 
-    def test_quick_statements_share_a_turn_and_a_pause_gives_it_up(self):
-        pool, taken = get_pool(), threading.Event()
+    @contextmanager
+    def parked(self):
+        """Yields the parked session, and an event for when the one who waits gets a connection."""
+        pool, taken, paused = get_pool(), threading.Event(), threading.Event()
 
         def wait_for_the_pool():
             with pool.connection("acme", timeout=60):
@@ -204,18 +212,39 @@ class Holding(TwoTenants):
             for _ in range(pool.stats().tenant_cap - 1):
                 stack.enter_context(pool.connection("acme"))
             stack.enter_context(patch.object(_parking, "_TURN", 60))
-            paused = threading.Event()
-            stack.enter_context(patch.object(_parking, "sleep", lambda _: paused.wait(60)))
+            stack.enter_context(patch.object(_parking, "_lots", {}))
+            stack.enter_context(patch.object(_parking, "time", Mock(sleep=lambda _: paused.wait(60))))
             with transaction.atomic():
                 session = value("select pg_backend_pid()")
                 thread.submit(wait_for_the_pool)
                 eventually(lambda: pool.stats().waiting)
+            try:
+                yield session, taken
+            finally:
+                paused.set()
+            assert taken.wait(60)
+
+    def test_quick_statements_share_a_turn_and_a_pause_gives_it_up(self):
+        with self.parked() as (session, taken):
             assert [value("select pg_backend_pid()") for _ in range(3)] == [session] * 3
             assert not taken.is_set()
-            paused.set()
-            assert taken.wait(60)
         assert value("select 1") == 1
         assert in_use() == 0
+
+    def test_a_turn_ends_when_the_tenant_is_invalidated(self):
+        with self.parked() as (session, _):
+            get_pool().invalidate("acme")
+            assert value("select pg_backend_pid()") != session
+
+    def test_a_forked_child_does_not_get_the_parents_turn(self):
+        with self.parked() as (session, _):
+            if (child := os.fork()) == 0:
+                try:
+                    os._exit(value("select pg_backend_pid()") == session)
+                finally:
+                    os._exit(2)
+            assert os.waitpid(child, 0)[1] == 0
+            assert value("select pg_backend_pid()") == session
 
     def test_the_account_names_the_applications_line(self):
         with transaction.atomic():
