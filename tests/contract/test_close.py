@@ -62,7 +62,7 @@ async def test_close_aborts_a_statement_after_the_grace(backend):
     await until(lambda: any(lease.in_database > 0.02 for lease in pool.stats().leases))
     await closing(pool, 0.01)
     await asyncio.wait([running], timeout=10)
-    assert isinstance(running.exception(), Exception)
+    assert isinstance(running.exception(), forebay.PoolClosed)
     assert (pool.stats().open, pool.stats().closing) == (0, 0)
     assert backend.server is None or await until(lambda: backend.sockets() == 0)
 

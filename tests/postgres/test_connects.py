@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
+import os
 import time
 
 import asyncpg
@@ -207,3 +209,47 @@ async def test_a_pooler_that_makes_up_salts_refuses_no_login(psycopg_db):
             await psycopg_db.pool(psycopg_db.url(port=bouncer.port), max_connections=4).fill([None] * 4)
         )
         assert "authentication failed" not in bouncer.log_text()
+
+
+async def test_a_connect_does_not_wait_for_a_thread_that_reads_through_c(psycopg_db, fresh_id):
+    """As `input()` does on a terminal. It holds its stream's lock meanwhile."""
+    db, user = psycopg_db, f"patient_{fresh_id}"
+    db.server.create_role(user)
+    libc, (reading, writing) = ctypes.CDLL(None), os.pipe()
+    libc.fdopen.restype = ctypes.c_void_p
+    libc.flockfile(stream := ctypes.c_void_p(libc.fdopen(reading, b"r")))
+
+    def connect():
+        with forebay.Pool(db.server.url("postgres", user), acquire_timeout=20) as pool:
+            return pool.fetchone("SELECT 1")
+
+    try:
+        assert await asyncio.to_thread(connect) == (1,)
+    finally:
+        libc.funlockfile(stream)
+        libc.fclose(stream)
+        os.close(writing)
+
+
+def test_keys_are_kept_for_one_host_and_a_logins_latest_password(monkeypatch):
+    monkeypatch.setattr(psycopg_scram, "_USABLE", True)
+    monkeypatch.setattr(psycopg_scram, "_logins", logins := {})
+    assert not psycopg_scram.keys_of("one:5432,two:5432", "app", "secret").learning
+    for number in range(300):
+        psycopg_scram.keys_of("one:5432", "app", f"token {number}")
+    assert [keys.password for keys in logins.values()] == ["token 299"]
+    assert psycopg_scram.keys_of("one:5432", "other", "secret").learning
+
+
+async def test_a_close_takes_no_bytes_from_a_call_in_progress(psycopg_db):
+    async with psycopg_db.pool().connection("a") as lease:
+        link = lease.conn._link
+        link._pgconn.send_query(b"SELECT 7")
+        link.enter()
+        try:
+            await link.io.readable(link._driver_fd, time.monotonic() + 10)
+            assert not await link._ends_by(time.monotonic() + 0.02)
+            assert not link.looks_alive()  # the answer is still there
+        finally:
+            link.leave()
+        assert [link._pgconn.get_result().get_value(0, 0), link._pgconn.get_result()] == [b"7", None]

@@ -9,6 +9,7 @@ import pytest
 
 import forebay
 import testbed
+from forebay._drivers.pooler import tracked
 from tests.harness import until
 from tests.postgres.conftest import DATABASE, collect, inside
 
@@ -219,6 +220,15 @@ async def test_cleaning_keeps_the_clients_startup_settings(db, bouncer):
     pool = behind(db, bouncer, options={"server_settings": name} if db.driver == "asyncpg" else name)
     await pool.call(pool.pool.execute, "SELECT public.litter(1)", tenant="a")
     assert (await pool.call(pool.pool.fetchone, "SHOW application_name", tenant="a"))[0] == "it's mine"
+
+
+def test_cleaning_keeps_extra_tracked_settings_and_adopts_no_other_clients():
+    """For `track_extra_parameters`, which came with PgBouncer 1.20."""
+    session = {"default_transaction_read_only": "on", "IntervalStyle": "iso_8601", "search_path": "theirs"}
+    reported = session | {"search_path": None}
+    rows = [(name, value.encode().hex()) for name, value in session.items()]
+    kept = tracked(rows, "-c default-transaction-read-only=true -c search_path=ours", reported.get)
+    assert dict(kept) == {"default_transaction_read_only": "on"}
 
 
 async def test_a_function_body_does_not_end_the_transaction(db, bouncer):

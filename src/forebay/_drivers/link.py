@@ -98,6 +98,12 @@ class Link(ABC):
         self.clocked += now
         self.running -= 1
 
+    def blame_revocation(self, error: BaseException) -> None:
+        """For a call that failed. If the pool has ended the lease, the driver's error is only an effect."""
+        if self.revoked is not None and isinstance(error, Exception):
+            self.work_lost = False
+            raise self.revoked() from error
+
     def doom(self, error: Callable[[], Exception]) -> None:
         """An error has rolled back earlier work. Nothing that follows may commit as if it had not."""
         self.work_lost, self.revoked = True, error

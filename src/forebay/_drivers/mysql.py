@@ -329,9 +329,7 @@ class MysqlLink(SocketLink):
             self.fault = Fault.INTERRUPTED  # there is no telling how much of the answer was read
         if not isinstance(error, Exception):
             return
-        if self.revoked is not None:
-            self.work_lost = False
-            raise self.revoked() from error
+        self.blame_revocation(error)
         if code in codes.STATEMENT_TIMEOUTS or code == codes.LOCK_TIMEOUT:
             kind = self.lock_timeout if code == codes.LOCK_TIMEOUT else self.statement_timeout
             recast = kind(*error.args)

@@ -12,7 +12,7 @@ in a session that other clients use before and after it. Therefore:
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -23,12 +23,17 @@ from forebay._tenancy.targets import UNBOUND, Binding
 
 identifier, literal = POSTGRESQL.identifier, POSTGRESQL.literal
 
-# PgBouncer keeps these for each client, and would take their reset for the client's wish.
-TRACKED_SETTINGS = (
+SESSION_SETTINGS = (
     "SELECT name, pg_catalog.encode(pg_catalog.convert_to(setting, 'UTF8'), 'hex') "
-    "FROM pg_catalog.pg_show_all_settings() WHERE source = 'session' AND name IN "
-    "('client_encoding', 'DateStyle', 'TimeZone', 'standard_conforming_strings', 'application_name')"
+    "FROM pg_catalog.pg_show_all_settings() WHERE source = 'session'"
 )
+_ALWAYS_TRACKED = {
+    "client_encoding",
+    "DateStyle",
+    "TimeZone",
+    "standard_conforming_strings",
+    "application_name",
+}
 _LONGEST_CACHED = 4096
 _MAY_CONTROL = re.compile(
     r"\b(begin|start|commit|end|rollback|abort|prepare|vacuum|concurrently|database|tablespace|system)\b",
@@ -56,6 +61,20 @@ class Plan(NamedTuple):
     before: tuple[str, ...] = ()
     after: tuple[str, ...] = ()
     wraps: bool = False  # `before` opens a block, which after an error needs `Pooler.end("ROLLBACK")`
+
+
+def tracked(
+    settings: Iterable[Sequence[str]], startup_options: str, reported: Callable[[str], str | None]
+) -> Iterator[tuple[str, str]]:
+    """The settings that PgBouncer keeps for this client. It would take their reset for the client's wish.
+
+    `track_extra_parameters` adds to them. One that this client did not ask for is what another has left.
+    """
+    asked = startup_options.lower().replace("-", "_")
+    for name, encoded in settings:
+        value = bytes.fromhex(encoded).decode()
+        if name in _ALWAYS_TRACKED or (name.lower() in asked and reported(name) == value):
+            yield name, value
 
 
 def refusal(why: str) -> ConfigError:

@@ -10,7 +10,7 @@ from urllib.parse import quote, urlencode
 
 from forebay._core import Failure
 from forebay._drivers.link import BindingRefused, Fault, Io, MissingBinding
-from forebay._drivers.pooler import TRACKED_SETTINGS, Pooler
+from forebay._drivers.pooler import SESSION_SETTINGS, Pooler, tracked
 from forebay._drivers.sockets import SocketLink
 from forebay._settings import Timeouts
 from forebay._sql import POSTGRESQL, Effect
@@ -164,10 +164,8 @@ class PostgresLink(SocketLink):
         if writable:
             _primaries.add(self._server)
         if int(pid) != handshake_pid:  # a pooler makes up the handshake's
-            tracked = await self.rows(TRACKED_SETTINGS, deadline)
-            self.pooler = Pooler(
-                RESET.split(";")[:-1], [(name, bytes.fromhex(value).decode()) for name, value in tracked]
-            )
+            settings = await self.rows(SESSION_SETTINGS, deadline)
+            self.pooler = Pooler(RESET.split(";")[:-1], tracked(settings, startup_options, self.reported))
             self.follow(self.pooler)
 
     async def ping(self, deadline: float) -> None:
@@ -226,6 +224,7 @@ class PostgresLink(SocketLink):
 
     def note_error(self, error: BaseException) -> None:
         """See every error of a borrower's statement."""
+        self.blame_revocation(error)
         if 0 < len(self.statements) < _STATEMENTS_KEPT:
             self.statements.pop()
         if not isinstance(error, Exception):

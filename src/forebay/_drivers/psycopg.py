@@ -224,7 +224,7 @@ class _PsycopgLink(PostgresLink):
         if "connect_timeout" not in given:
             arguments["connect_timeout"] = str(math.ceil(deadline - monotonic()))
         arguments = {**options, **{name: value for name, value in arguments.items() if value is not None}}
-        keys = keys_of((login.server, login.user), None if "scram_client_key" in given else password)
+        keys = keys_of(login.server, login.user, None if "scram_client_key" in given else password)
         while True:
             uses_keys = bool(keys.arguments)
             try:

@@ -5,7 +5,6 @@ login's first connects are traced. Keys are used once two connects have seen the
 make one up each time, and never again after the server has refused them.
 """
 
-import ctypes
 import hashlib
 import hmac
 import os
@@ -15,6 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from inspect import iscoroutinefunction
+from threading import Lock
 from typing import Any
 
 import psycopg
@@ -28,7 +28,42 @@ _USABLE = pq.version() >= 180000 and hasattr(os, "memfd_create") and hasattr(wai
 _CHALLENGE = re.compile(rb"AuthenticationSASLContinue\s+'r=[^,]*,s=([\w+/=]+),i=(\d+)'")
 _MOST_LOGINS = 256
 _INTERVAL = 0.1
-_traces_left = iter(range(1024))  # psycopg never frees the C stream of a trace
+_MOST_TRACES = 1024  # psycopg never frees the C stream of a trace
+
+
+class _TraceFile:
+    """In memory, since a server may ask for the password itself.
+
+    It is never closed: C flushes a failed connect's stream at exit, whoever has the descriptor by then.
+    """
+
+    def __init__(self) -> None:
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        self._in_use, self._uses_left = Lock(), _MOST_TRACES
+        self._descriptor: int | None = None
+
+    @contextmanager
+    def borrowed(self) -> Iterator[int | None]:
+        """None if this connect must do without."""
+        in_use = self._in_use
+        if not (self._uses_left > 0 and in_use.acquire(blocking=False)):
+            yield None
+            return
+        try:
+            self._uses_left -= 1
+            file = self._descriptor = self._descriptor or os.memfd_create("trace")
+            try:
+                yield file
+            finally:
+                os.ftruncate(file, os.lseek(file, 0, os.SEEK_SET))
+        finally:
+            in_use.release()
+
+
+_trace_file = _TraceFile()
+os.register_at_fork(after_in_child=_trace_file.start_afresh)
 
 
 @dataclass(eq=False, repr=False)
@@ -44,23 +79,22 @@ class Keys:
         self.arguments, self.learning = {}, False
 
     def connect(self, connection_type: Any, dsn: str, arguments: dict[str, Any]) -> Any:
-        if self.arguments or not self.learning or next(_traces_left, None) is None:
+        if self.arguments or not self.learning:
             return connection_type.connect(dsn, **arguments, **self.arguments)
         return _tracing(connection_type, self._traced).connect(dsn, **arguments)
 
     @contextmanager
     def _traced(self, pgconn: Any) -> Iterator[None]:
-        # In memory, since a server may ask for the password itself.
-        with os.fdopen(os.memfd_create("trace"), "rb") as trace:
-            pgconn.trace(trace.fileno())
+        with _trace_file.borrowed() as file:
+            if file is None:
+                yield
+                return
+            pgconn.trace(file)
             try:
                 yield
             finally:
                 pgconn.untrace()
-                # That does nothing after a failure, and at exit C would flush to the descriptor's next owner.
-                ctypes.CDLL(None).fflush(None)
-            trace.seek(0)
-            found = _CHALLENGE.search(trace.read())
+            found = _CHALLENGE.search(os.pread(file, os.fstat(file).st_size, 0))
         if found is None or self.challenge not in (None, found.groups()):
             self.give_up()
         elif self.challenge is None:
@@ -76,14 +110,19 @@ class Keys:
 _logins: dict[object, Keys] = {}
 
 
-def keys_of(login: object, password: str | None) -> Keys:
-    # Beyond ASCII a password would need SASLprep.
-    if not (_USABLE and password and password.isascii()):
+def keys_of(server: str, user: str | None, password: str | None) -> Keys:
+    # Beyond ASCII a password would need SASLprep. Of several hosts, one that refused the keys
+    # would be passed over in silence.
+    if not (_USABLE and password and password.isascii()) or "," in server:
         return Keys("", learning=False)
-    keys = _logins.get((login, password))
-    if keys is None and len(_logins) < _MOST_LOGINS:
-        keys = _logins.setdefault((login, password), Keys(password))
-    return keys or Keys("", learning=False)
+    keys = _logins.get(login := (server, user))
+    if keys is None and len(_logins) >= _MOST_LOGINS:
+        return Keys("", learning=False)
+    if keys is None or keys.password != password:
+        # A login that was seen to do without SCRAM, as one with tokens does, is not traced again.
+        learning = keys is None or keys.learning or keys.challenge is not None
+        keys = _logins[login] = Keys(password, learning=learning)
+    return keys
 
 
 class Info(psycopg.ConnectionInfo):

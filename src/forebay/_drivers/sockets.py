@@ -75,7 +75,7 @@ class SocketLink(Link):
     def disown(self) -> None:
         # Point the driver's descriptor at nothing, so that even its finalizer cannot reach the server.
         with suppress(OSError), open(os.devnull, "rb+") as nothing:  # noqa: PTH123
-            if os.path.sameopenfile(self._driver_fd, self._socket.fileno()):
+            if self._driver_has_socket():
                 os.dup2(nothing.fileno(), self._driver_fd, inheritable=False)
         self._socket.close()
 
@@ -91,9 +91,24 @@ class SocketLink(Link):
         with suppress(Exception):
             await self.io.within(self.cancel(deadline), deadline)
 
+    def _driver_has_socket(self) -> bool:
+        try:
+            return os.path.sameopenfile(self._driver_fd, self._socket.fileno())
+        except OSError:
+            return False
+
+    def _peer_has_closed(self) -> bool:
+        poller = select.poll()
+        poller.register(self._socket, getattr(select, "POLLRDHUP", select.POLLHUP))
+        return bool(poller.poll(0))
+
     async def _ends_by(self, deadline: float) -> bool:
         while monotonic() < deadline and await self.io.readable(self._socket.fileno(), deadline):
+            # A call in progress must get every byte, or it could return a part of its rows as all.
+            peek = socket.MSG_PEEK if self.running and self._driver_has_socket() else 0
             with suppress(BlockingIOError):
-                if not self._socket.recv(1 << 16, socket.MSG_DONTWAIT):
+                if not self._socket.recv(1 if peek else 1 << 16, socket.MSG_DONTWAIT | peek):
                     return True
+            if peek and self._peer_has_closed():
+                return True
         return False

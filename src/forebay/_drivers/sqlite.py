@@ -104,6 +104,8 @@ class SqliteLink(Link):
             was_open = self.raw.in_transaction
             return method(*args, **kwargs)
         except sqlite3.DatabaseError as error:
+            if self._interruption is None:
+                self.blame_revocation(error)
             # Some errors, our own timeout among them, make SQLite roll back the whole transaction.
             if was_open and (self._timed_out or self.atomic) and not (self.revoked or self.in_transaction()):
                 kind = StatementTimeout if self._timed_out else sqlite3.OperationalError

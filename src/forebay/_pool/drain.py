@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 from forebay._core import State
 from forebay._errors import DrainTimeout
 from forebay._observe.stats import by_site, describe, duration
-from forebay._pool import explain
 from forebay._pool.lease import AsyncLease, BaseLease, Lease
+from forebay._pool.reporting import leases
 
 if TYPE_CHECKING:
     from forebay._pool.pools import BasePool
@@ -56,7 +56,7 @@ class BaseDrain:
             slots, deadline = engine.invalidate(self._tenant), monotonic() + self._timeout
             if not await engine.changed.until(lambda: all(slot.holder is None for slot in slots), deadline):
                 with engine.lock:
-                    holders = by_site(explain.leases(slots, monotonic()))
+                    holders = by_site(leases(slots, monotonic()))
                 if holders:
                     raise DrainTimeout(
                         f"the tenant's leases outlasted {duration(self._timeout)}.{describe(holders)}"
