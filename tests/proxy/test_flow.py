@@ -189,6 +189,23 @@ def test_a_long_pipeline_is_answered_in_order(narrow, raw):
     sender.join()
 
 
+@pytest.mark.parametrize(
+    "requests",
+    [
+        [query("select pg_sleep(0.005)")],
+        [parse("", "select pg_sleep(0.005)") + run("") + SYNC],
+        [query("begin"), query("select pg_sleep(0.005)"), query("set app.n = 1"), query("commit")],
+    ],
+    ids=["simple", "extended", "transactions"],
+)
+def test_an_endless_pipeline_takes_turns(narrow, raw, requests):
+    greedy, other = raw(narrow), raw(narrow)
+    greedy.send(b"".join(requests) * 1000, query("select pg_sleep(45)"))
+    greedy.read()
+    assert other.ask(query("select"))[-1] == ("Z", b"I")
+    assert "E" not in dict(greedy.read(times=150))
+
+
 def test_a_wait_that_times_out_is_an_error_and_the_client_goes_on(backend, raw):
     with running(backend, default_pool_size=1, query_wait_timeout=1) as proxy:
         holder, single, extended, pipelined = (raw(proxy) for _ in range(4))

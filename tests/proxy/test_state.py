@@ -66,7 +66,7 @@ def test_harmless_transactions_cost_no_reset(narrow, connect):
         for step in (
             "begin",
             "set local time zone 'Asia/Tokyo'",
-            "update items set id = id where false",
+            "select name as updated_at from items where false for update",
             "commit",
         ):
             client.execute(step)
@@ -164,23 +164,74 @@ def test_a_client_that_leaves_takes_its_state_and_its_transaction_along(backend,
     assert connect(narrow).execute(left).fetchone() == (pid, None, [], 0, 0)
 
 
-def test_state_that_a_function_hides_is_cleared_for_the_next_client(narrow, connect):
-    mine, theirs = connect(narrow), connect(narrow)
-    mine.execute("select hide('secret')")
-    assert value(mine, "show hidden.value") == "secret"
-    assert not value(theirs, "select current_setting('hidden.value', true)")
+@pytest.mark.parametrize(
+    ("body", "name", "wanted"),
+    [
+        ("as $$select set_config('made.a', $1, false)$$ language sql", "made.a", "texts"),
+        ("begin atomic select set_config('Made.B', $1, false); end", "made.b", "texts"),
+        ("as $$select hide($1)$$ language sql", "hidden.value", "texts"),
+        ("as $$begin set session made.c = 7; return 1; end$$ language plpgsql", "made.c", "7"),
+        (
+            "as $$begin execute format('SET search_path = %I', $1); return 1; end$$ language plpgsql",
+            "search_path",
+            "texts",
+        ),
+    ],
+)
+def test_a_setting_made_in_a_function_follows(backend, narrow, connect, body, name, wanted):
+    mine, theirs, direct = connect(narrow), connect(narrow), connect(backend)
+    mine.execute("select hide('')")  # so the proxy has read the functions before this one is made
+    direct.execute(f"create or replace function public.choose(text) returns text {body}")
+    mine.execute("select choose('texts')")
+    for _ in range(2):
+        assert value(theirs, "select current_setting(%s, true)", name) != wanted
+        assert value(mine, "select current_setting(%s, true)", name) == wanted
+    direct.execute("drop function choose")
+
+
+def test_a_function_that_computes_a_settings_name_pins_its_caller(backend, wide, connect):
+    connect(backend).execute("""
+        create function put(key text) returns text language sql
+            as $$select set_config('put.' || key, 'mine', false)$$;
+        create function put_briefly(key text) returns text language sql
+            as $$select set_config('put.' || key, 'mine', true)$$;
+        create function put_tenant() returns text language sql as $$select put('tenant')$$
+    """)
+    mine, theirs = connect(wide), connect(wide)
+    theirs.execute("select put_briefly('tenant')")
+    mine.execute("select put_tenant()")
+    mine.execute("select hide('')")
+    assert value(mine, "show put.tenant") == "mine"
+    assert not value(theirs, "select current_setting('put.tenant', true)")
+    assert pins(wide) == ["computed setting"]
 
 
 @pytest.mark.parametrize("prepare", [False, True])
-def test_lastval_is_never_another_clients(backend, connect, prepare):
-    with running(backend, default_pool_size=1) as proxy:
-        mine, theirs = connect(proxy), connect(proxy)
-        for _ in range(2):
-            made = value(mine, "insert into items (name) values ('x') returning id")
-            with pytest.raises(psycopg.errors.ObjectNotInPrerequisiteState):
-                theirs.execute("select lastval()", prepare=prepare)
-        assert value(mine, "insert into items (name) values ('x') returning id") == made + 1
-        assert value(mine, "select lastval()") == made + 1
+def test_what_a_write_leaves_reaches_no_other_client(backend, narrow, connect, prepare):
+    connect(backend).execute("""
+        create table if not exists marked (id serial, mark text default set_config('mark.a', 'left', false));
+        create or replace function mark() returns trigger language plpgsql
+            as $$begin perform pg_advisory_lock(8), set_config('mark.b', 'left', false); return null; end$$;
+        create or replace trigger mark after insert or update or delete on marked execute function mark()
+    """)
+    mine, theirs = connect(narrow), connect(narrow)
+    left = (
+        "select concat(current_setting('mark.a', true), current_setting('mark.b', true)), count(*)"
+        " from pg_locks where locktype = 'advisory' and pid = pg_backend_pid()"
+    )
+    for write in ("insert into marked default values", "UPDATE marked set id = 1", "delete from marked"):
+        mine.execute(write, prepare=prepare)
+        assert theirs.execute(left).fetchone() == ("", 0)
+
+
+@pytest.mark.parametrize("prepare", [False, True])
+def test_lastval_is_never_another_clients(narrow, connect, prepare):
+    mine, theirs = connect(narrow), connect(narrow)
+    insert = "insert into items (name) values ('x') returning id"
+    made = value(mine, insert, prepare=prepare)
+    with pytest.raises(psycopg.errors.ObjectNotInPrerequisiteState), theirs.transaction():
+        theirs.execute("select lastval()", prepare=prepare)
+    assert value(mine, insert) == made + 1 == value(mine, "select lastval()")
 
 
 def test_the_unnamed_statement_follows_its_client(narrow, raw):

@@ -23,7 +23,9 @@ class Unplugged:
     def __init__(self):
         statements._serials = itertools.count(1)  # so that two runs give their copies the same names
         self.to_client, self.to_server, self.releases = bytearray(), bytearray(), 0
-        lender = SimpleNamespace(site=_nothing, take=lambda *_: self.server, give_back=self._give_back)
+        lender = SimpleNamespace(
+            site=_nothing, is_overdue=_nothing, take=lambda *_: self.server, give_back=self._give_back
+        )
         relay = SimpleNamespace(rules=Rules(), lender=lender, forget=_nothing, note_disconnect=_nothing)
         group = Group(relay, Destination("app", "db", 5432, "app", "app"), Totals(), 0)
         self.server = Server(group, Session(_transport(self.to_server), {}, 1, _nothing))

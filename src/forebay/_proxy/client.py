@@ -24,8 +24,11 @@ _HELD_WHOLE = 1 << 20  # of a longer message, only this much is held before it i
 _BACKLOG = 1 << 16  # reading stops when this much waits for a server
 _TLS_SLICE = 1 << 14  # OpenSSL keeps a buffer as large as the longest write, for as long as the client stays
 _LAST_WORDS = 5.0  # how long a client has to read why it is disconnected
+_DEPTH = 128  # replies that a server may owe before the next request is held, since none can be taken back
+_TURN = 0.05  # how long a pipeline may keep a server from those who wait
 _QUERY, _CALL, _PARSE, _SYNC, _CLOSE, _TERMINATE = b"QFPSCX"
 _NEED_NO_SERVER = b"SHdcfC"
+_STARTS = b"QFPBDEC"
 _USUAL_STARTS = frozenset(b"QPB")
 _CLOSE_COMPLETE = wire.message(b"3")
 _header = wire.HEADER.unpack_from
@@ -37,7 +40,8 @@ class Client(asyncio.Protocol):
         "startup", "settings", "scope", "statements", "unnamed", "unnamed_verdict", "pinned",
         "keeps_server", "single_statements", "greeted", "blocked", "skipping", "executed", "remaining",
         "farewell", "closed", "connected_at", "requested_at", "answered_at", "stalled_since", "transactions",
-        "text_so_far", "_held", "_needed", "_dropping", "_refusal", "_reading", "_on_close",
+        "text_so_far", "yielding", "_asks_at", "_held", "_needed", "_dropping", "_refusal", "_reading",
+        "_on_close",
     )  # fmt: skip
 
     def __init__(
@@ -73,6 +77,7 @@ class Client(asyncio.Protocol):
         self.blocked = True  # its messages are held until `resume`
         self.skipping = False  # after an error, up to the next Sync
         self.executed = False  # it has sent a Bind since the last Sync
+        self.yielding = False  # its requests go one by one, until one ends outside a transaction
         self.remaining = 0  # bytes of a message whose start has been dealt with
         self.text_so_far = b""  # the end of it, if it is a Query
         self.farewell: WireError | None = None  # ends it once it is outside a transaction
@@ -81,6 +86,7 @@ class Client(asyncio.Protocol):
         self.stalled_since = 0.0  # set while it does not read what it is sent
         self.transactions = 0
         self._held: bytes | bytearray | None = None
+        self._asks_at = 0.0
         self._needed = 0
         self._dropping = False
         self._refusal: WireError | None = None
@@ -133,13 +139,32 @@ class Client(asyncio.Protocol):
         server = self.server
         if self.closed or self.wait is not None or not self.greeted:
             return
-        if server is not None and (server.errand is not None or server.prepared.barrier):
+        if server is not None and (server.errand or server.prepared.barrier or self._waits_for(server)):
             return
         held, self._held, self.blocked = self._held, None, False
         if held:
             self._feed(bytes(held), monotonic())
         if not self._reading:
             self.throttle()
+
+    def _waits_for(self, server: Server) -> bool:
+        """Whether a pipeline that was held had better stay so."""
+        if server.unsynced or server.copying or self.remaining:
+            return False
+        if server.expected:
+            return len(server.expected) > _DEPTH // 2
+        return self.yielding and server.status == IDLE  # `answered` lets go of the server
+
+    def _holds_back(self, kind: int, server: Server, now: float) -> bool:
+        """Whether a request must wait for the replies to those before it."""
+        if kind not in _STARTS or server.copying:
+            return False
+        if now >= self._asks_at and not (self.yielding or self.pinned or self.keeps_server):
+            self._asks_at = now + _TURN
+            self.yielding = self.relay.lender.is_overdue(server, now - _TURN) or bool(
+                self.farewell or self.moving_to
+            )
+        return self.yielding or len(server.expected) >= _DEPTH
 
     def _feed(self, data: bytes, now: float) -> None:
         size, server, rules = len(data), self.server, self.relay.rules
@@ -197,6 +222,8 @@ class Client(asyncio.Protocol):
                         server = self.relay.lender.take(self, now)
                         if server is None or not handover.attach(self, server):
                             raise NotYet
+                elif not server.unsynced and server.expected and self._holds_back(kind, server, now):
+                    raise NotYet
                 instead = handler(self, server, data[at:end])
                 if instead is not None:
                     pieces += data[start:at], instead
@@ -334,7 +361,7 @@ class Client(asyncio.Protocol):
             or self.farewell
         ):
             handover.settle(self, server, now)
-        elif self.stalled_since or server.congested or self.moving_to:
+        elif self.stalled_since or server.congested or self.moving_to or self.yielding:
             handover.detach(self, server, now)
         else:
             self.server = server.client = None

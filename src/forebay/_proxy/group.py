@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from forebay._core import State
 from forebay._proxy import state, wire
 from forebay._proxy.records import Destination, Totals
+from forebay._proxy.routines import Routines
 from forebay._proxy.state import Settings
 from forebay._tenancy.targets import TenantRoute
 from forebay._tenancy.urls import Address, Login
@@ -32,7 +33,7 @@ class Group:
         self.waiting = 0  # borrowers in line
         self.obstacle, self.explained_until = "connect", 0.0  # why they wait
         self.connect_query = destination.connect_query.encode() + b"\n;" if destination.connect_query else b""
-        self.reads_sequences = False  # some client has asked for lastval() or currval()
+        self.routines = Routines()
         self.greetings: dict[Settings, bytes] = {}  # the ParameterStatus messages for a login, by its scope
         self._defaults: dict[bytes, bytes] = {}
         server = f"{destination.host}:{destination.port}"

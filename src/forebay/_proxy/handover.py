@@ -12,6 +12,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from forebay._proxy import state, wire
+from forebay._proxy.routines import SURVEY, Routines
 from forebay._proxy.server import IDLE, Server
 from forebay._proxy.state import Audit, Rows, Settings
 from forebay._proxy.wire import WireError
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from forebay._proxy.client import Client
 
 _REFUSED_SETTING = ("22", "42", "55P02", "0A", "3F")
+_COMPUTED = "computed setting"
 _stamps = count(1)
 
 
@@ -30,8 +32,7 @@ def attach(client: Client, server: Server) -> bool:
     server.stamp = client.stamp = next(_stamps)
     if returning:
         return True
-    server.foreign = True
-    if server.settings is client.settings and not (server.dirty or server.group.reads_sequences):
+    if server.settings is client.settings and not server.dirty:
         return True
     if (
         server.settings is state.DEFAULTS
@@ -47,7 +48,7 @@ def attach(client: Client, server: Server) -> bool:
 
 def _suits_as_new(client: Client, server: Server) -> bool:
     """Many drivers ask for nothing but the encoding that the server has anyway."""
-    if server.dirty or server.group.reads_sequences or client.settings.values.keys() != {state.ENCODING}:
+    if server.dirty or client.settings.values.keys() != {state.ENCODING}:
         return False
     return client.settings.values[state.ENCODING].translate(None, b"'-").upper() == server.reported.get(
         state.ENCODING
@@ -60,14 +61,11 @@ def preparation(server: Server, settings: Settings) -> bytes:
     server.settings = settings
     if server.dirty or (group.connect_query and present.values.keys() - settings.values.keys()):
         return _reset(server, everything=False) + state.additions(state.DEFAULTS, settings)
-    sql = state.change(present, settings)
-    if group.reads_sequences:
-        sql, server.foreign = sql + state.RESET_SEQUENCES, False
-    return sql
+    return state.change(present, settings)
 
 
 def _reset(server: Server, *, everything: bool) -> bytes:
-    server.dirty = server.foreign = False
+    server.dirty = False
     server.group.totals.resets += 1
     if not (everything or server.group.connect_query):
         return state.RESET_BUT_STATEMENTS
@@ -104,8 +102,7 @@ def settle(client: Client, server: Server, now: float) -> None:
         client.disconnect(client.farewell)
     elif audit is not None and (audit.resets or not client.keeps_server):
         server.audit, client.blocked = None, True
-        done = partial(_audited, client, server, audit)
-        server.run(wire.query(audit.sql(server.settings)), done, tell=True)
+        _audit(client, server, audit, server.group.routines, surveyed=client.keeps_server)
     elif server.copied:
         client.blocked = True
         server.run(wire.SYNC, client.prepared, tell=True)
@@ -115,20 +112,47 @@ def settle(client: Client, server: Server, now: float) -> None:
         detach(client, server, now)
 
 
-def _audited(client: Client, server: Server, audit: Audit, rows: Rows, error: WireError | None) -> None:
+def _audit(client: Client, server: Server, audit: Audit, routines: Routines, *, surveyed: bool) -> None:
+    """Ask what the session holds. If the database's functions have changed, read them and ask again."""
+
+    def answered(rows: Rows, error: WireError | None) -> None:
+        if error is not None:
+            _audit_failed(client, server, audit, error)
+        elif surveyed or rows[0][-1] == routines.version:
+            _audited(client, server, audit, routines, rows)
+        else:
+            server.run(wire.query(SURVEY), partial(read, rows[0][-1]), tell=True)
+
+    def read(version: bytes | None, rows: Rows, error: WireError | None) -> None:
+        if error is not None:
+            _audit_failed(client, server, audit, error)
+        else:
+            server.group.routines = Routines.from_survey(version, rows)
+            _audit(client, server, audit, server.group.routines, surveyed=True)
+
+    server.run(wire.query(audit.sql(server.settings, routines)), answered, tell=True)
+
+
+def _audit_failed(client: Client, server: Server, audit: Audit, error: WireError) -> None:
+    """By the client's own statement_timeout, perhaps. The next transaction asks again."""
     if server.lost:
         client.disconnect(error)
         return
-    if error is not None:  # its own statement_timeout, perhaps; the next transaction asks again
-        _pin(client, "unknown state")
-        client.scope = object()
-        client.prepared(rows, None)
+    _pin(client, ", ".join(filter(None, ("unknown state", _COMPUTED * (_COMPUTED in client.pinned)))))
+    client.scope = object()
+    client.prepared([], None)
+    if client.server is server:
         client.suspect(server).merge(audit)
-        return
-    pins, found = audit.findings(rows, client.startup, server.group.destination.user)
-    if server.indelible:
-        pins = ", ".join(filter(None, (pins, "setseed or load")))
-    _pin(client, pins)
+
+
+def _audited(client: Client, server: Server, audit: Audit, routines: Routines, rows: Rows) -> None:
+    user = server.group.destination.user
+    pins, found = audit.findings(rows, client.startup, server.settings, user, routines)
+    lasting = [
+        "setseed or load" * server.indelible,
+        _COMPUTED * (_COMPUTED in client.pinned or audit.may_call(routines.computing)),
+    ]
+    _pin(client, pins := ", ".join(filter(None, (pins, *lasting))))
     client.settings = server.settings = state.settings_of({**client.startup.values, **found.values})
     # A temporary table hides any other of its name, so statements that saw one are nobody else's.
     client.scope = object() if state.TEMP_TABLE in pins else client.settings.scope
@@ -143,6 +167,7 @@ def _pin(client: Client, pins: str) -> None:
     if not client.keeps_server:
         client.group.totals.pins += bool(pins and not client.pinned)
         client.pinned = pins
+        client.yielding &= not pins
 
 
 def detach(client: Client, server: Server, now: float) -> None:
@@ -153,6 +178,9 @@ def detach(client: Client, server: Server, now: float) -> None:
         client.throttle()
     if client.moving_to is not None:
         client.moving_to.admit(client)
+    client.yielding = False
+    if client.blocked:  # the rest of its pipeline goes to the back of the line
+        client.relay.loop.call_soon(client.resume)
     client.relay.lender.give_back(server, now)
 
 

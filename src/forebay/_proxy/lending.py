@@ -179,6 +179,12 @@ class Lender:
         endpoints = {wait.ticket.flow.endpoint for wait in self.waits if wait.ticket and wait.ticket.flow}
         return any(endpoint is own or lacking(endpoint) in own.rooms for endpoint in endpoints)
 
+    def is_overdue(self, server: Server, lent_before: float) -> bool:
+        """Whether it was lent before that time, and is wanted back."""
+        if server.slot.payload.taken_at > lent_before:
+            return False
+        return server.group.paused or server.close_needed or self.is_wanted(server)
+
     def retire(self, chosen: Callable[[Any], bool], reason: Reason = Reason.RETIRED) -> None:
         """Close, as they come free, the sockets whose addresses are chosen."""
         self.engine.retire(lambda slot: chosen(slot.endpoint.route.endpoint), reason)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from forebay._proxy import state, wire
+from forebay._proxy import wire
 from forebay._proxy.replies import (
     AFTER_CLOSE,
     AFTER_DESCRIBE,
@@ -44,8 +44,6 @@ def _query(client: Client, server: Server, message: bytes) -> bytes | None:
     verdict = judge(message[5:-1])
     before = b""
     if verdict is not None:  # as it always is for a text too long to hold
-        if verdict.reads_sequences:
-            _forget_sequences(client, server)
         if verdict.deallocates or verdict.wipes:
             _await_statements(server)
         before = _heed(client, server, verdict, b"")
@@ -85,16 +83,12 @@ def _fence(client: Client, server: Server) -> bytes:
 
 def _parse(client: Client, server: Server, message: bytes) -> bytes | None:
     if not message[5]:
-        client.unnamed_verdict = verdict = judge(message[6 : message.index(0, 6)])
-        if verdict is not None and verdict.reads_sequences:
-            _forget_sequences(client, server)
+        client.unnamed_verdict = judge(message[6 : message.index(0, 6)])
         client.unnamed = server.unnamed = message
     elif not client.keeps_server:
         _await_statements(server)
         end = message.index(0, 5)
         verdict = judge(message[end + 1 : message.index(0, end + 1)])
-        if verdict is not None and verdict.reads_sequences:
-            _forget_sequences(client, server)
         server.unsynced = True
         return server.prepared.parse(client, message[5:end], message[end + 1 :], verdict)
     server.unsynced = True
@@ -239,6 +233,8 @@ def _heed(client: Client, server: Server, verdict: Verdict, values: bytes) -> by
         server.prepared.expect_wipe()
     if verdict.closes and client.pinned:
         client.suspect(server)
+    if verdict.writes:
+        server.dirty = True
     if verdict.indelible:
         server.indelible = True
     if verdict.leaves_state:
@@ -247,18 +243,6 @@ def _heed(client: Client, server: Server, verdict: Verdict, values: bytes) -> by
         if verdict.sets and values:
             audit.add_names(custom_names(values))
     return b""
-
-
-def _forget_sequences(client: Client, server: Server) -> None:
-    """Any INSERT may leave a value for lastval(), so that is cleared only where somebody reads it.
-
-    From now on the group clears it at each change of client. This time it can only if nothing has run yet.
-    """
-    server.group.reads_sequences = True
-    if server.foreign and not server.busy and server.status == IDLE:
-        server.run(wire.query(state.RESET_SEQUENCES), client.prepared)
-        server.foreign = False
-        raise NotYet
 
 
 Handler = Callable[["Client", Server, bytes], bytes | None]

@@ -55,7 +55,7 @@ UNKNOWN_STATEMENT = b"?"
 class Server(asyncio.Protocol):
     __slots__ = (
         "group", "transport", "pid", "reported", "link", "slot", "client", "connected_at", "requested_at",
-        "began_at", "settings", "dirty", "foreign", "indelible", "stamp", "audit", "scope", "prepared",
+        "began_at", "settings", "dirty", "indelible", "stamp", "audit", "scope", "prepared",
         "unnamed", "status", "expected", "unsynced", "midway", "copying", "copied", "cancels", "congested",
         "shifted", "broken", "lost", "remaining", "errand",
         "_partial", "_needed", "_read", "_rows", "_error", "_tells", "_kept", "_cancel",
@@ -74,7 +74,6 @@ class Server(asyncio.Protocol):
         # The session:
         self.settings = state.DEFAULTS
         self.dirty = False  # it may hold state of its last client's that no audit sees
-        self.foreign = False  # its sequences' last values may not be the present client's
         self.indelible = False  # it holds state that no reset clears
         self.stamp = 0  # equal to a client's if each was the other's last
         self.shifted: dict[bytes, bytes | None] = {}  # earlier values of reported settings that have changed
@@ -176,10 +175,10 @@ class Server(asyncio.Protocol):
         totals.sent += len(data)
         totals.queries += answers
         client.send(data)
-        if client.blocked:
-            client.resume()
         if expected and answers and not self.unsynced and all(reply is COPY_END for reply in expected):
             expected.clear()  # the COPY failed before it asked for data
+        if client.blocked:
+            client.resume()
         if not (expected or self.remaining) and self.client is client:
             client.answered(self)
 

@@ -9,11 +9,15 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from forebay._drivers.postgres import RESET
 from forebay._proxy.verdicts import Verdict
 from forebay._proxy.wire import WireError
+
+if TYPE_CHECKING:
+    from forebay._proxy.routines import Routines
 
 Rows = list[list[bytes | None]]
 
@@ -27,7 +31,6 @@ _MOST_NAMES, _LONGEST_NAME = 20_000, 200
 
 RESET_ALL = RESET.encode()
 RESET_BUT_STATEMENTS = RESET_ALL.replace(b"DEALLOCATE ALL;", b"")
-RESET_SEQUENCES = b"DISCARD SEQUENCES;"
 _RESET_SETTINGS = b"SET SESSION AUTHORIZATION DEFAULT;RESET ROLE;RESET ALL;"
 
 TEMP_TABLE = "temp table"
@@ -43,9 +46,14 @@ _PINS = {
     "held cursor": "pg_catalog.pg_cursor() WHERE is_holdable",
     "prepare": "pg_catalog.pg_prepared_statement() WHERE from_sql",
 }
-_READ_PINS = ("SELECT " + ",".join(f"EXISTS (SELECT FROM {rows})" for rows in _PINS.values())).encode()
-_HEX = b"pg_catalog.encode(pg_catalog.convert_to(%b,pg_catalog.getdatabaseencoding()),'hex')"
-_NAME_AND_VALUE = _HEX % b"name" + b"," + _HEX % b"pg_catalog.current_setting(name,true)"
+USER_FUNCTIONS = b"pg_catalog.pg_proc WHERE oid >= 16384"
+_READ_PINS = b"SELECT %b,(SELECT pg_catalog.sum(pg_catalog.hashtext(%b)) FROM %b)" % (
+    ",".join(f"EXISTS (SELECT FROM {rows})" for rows in _PINS.values()).encode(),
+    b"xmin::pg_catalog.text || ctid::pg_catalog.text",
+    USER_FUNCTIONS,
+)
+HEX = b"pg_catalog.encode(pg_catalog.convert_to(%b,pg_catalog.getdatabaseencoding()),'hex')"
+_NAME_AND_VALUE = HEX % b"name" + b"," + HEX % b"pg_catalog.current_setting(name,true)"
 _READ_NAMED = b";SELECT " + _NAME_AND_VALUE + b" FROM (VALUES %b) AS asked(name)"
 _READ_ALL = (
     b";SELECT " + _NAME_AND_VALUE + b" FROM (VALUES %b) AS asked(name) "
@@ -120,10 +128,10 @@ def additions(present: Settings, wanted: Settings) -> bytes:
 def _set(name: bytes, value: bytes) -> bytes:
     if _SET_DIRECTLY.fullmatch(b"%b=%b" % (name, value)) and b"=" not in name:
         return b"SET %b='%b';" % (name, value.replace(b"'", b"''"))
-    return b"SELECT pg_catalog.set_config(%b,%b,false);" % (_text(name), _text(value))
+    return b"SELECT pg_catalog.set_config(%b,%b,false);" % (literal(name), literal(value))
 
 
-def _text(text: bytes) -> bytes:
+def literal(text: bytes) -> bytes:
     decoded = b"pg_catalog.decode('%b','hex')" % text.hex().encode()
     return b"pg_catalog.convert_from(%b,pg_catalog.getdatabaseencoding())" % decoded
 
@@ -138,11 +146,14 @@ class Audit:
     everything: bool = False  # listing all settings costs the server far more than naming a few
     resets: bool = False
     names: set[bytes] = field(default_factory=set)
+    calls: set[bytes] = field(default_factory=set)
 
     def note(self, verdict: Verdict) -> None:
         self.everything |= verdict.sets
         self.resets |= verdict.resets
         self.add_names(verdict.names)
+        if len(self.calls) <= _MOST_NAMES:
+            self.calls |= {name for name in verdict.calls if len(name) <= _LONGEST_NAME}
 
     def add_names(self, names: frozenset[bytes]) -> None:
         self.names |= {name for name in names if len(name) <= _LONGEST_NAME}
@@ -151,15 +162,22 @@ class Audit:
 
     def merge(self, other: Audit) -> None:
         self.note(Verdict(sets=other.everything, resets=other.resets, names=frozenset(other.names)))
+        self.calls |= other.calls
 
-    def sql(self, known: Settings) -> bytes:
-        if self.everything:
-            return _READ_PINS + _READ_ALL % _rows_of({*known.values, *self.names, *_SET_LAST})
-        return _READ_PINS + _READ_NAMED % _rows_of({*known.values, *_SET_LAST})
+    def may_call(self, functions: frozenset[bytes]) -> bool:
+        return bool(functions) and (len(self.calls) > _MOST_NAMES or not functions.isdisjoint(self.calls))
 
-    def findings(self, rows: Rows, startup: Settings, user: str) -> tuple[str, Settings]:
+    def sql(self, known: Settings, routines: Routines) -> bytes:
+        """The first row of its result ends in the version of the database's functions."""
+        names = {*known.values, *self.names, *routines.custom, *routines.preset, *_SET_LAST}
+        read = _READ_ALL if self.everything or routines.set_listed else _READ_NAMED
+        return _READ_PINS + read % _rows_of(names)
+
+    def findings(
+        self, rows: Rows, startup: Settings, known: Settings, user: str, routines: Routines
+    ) -> tuple[str, Settings]:
         """Why the client is pinned, if it is, and the session's settings."""
-        pins = ", ".join(pin for pin, found in zip(_PINS, rows[0], strict=True) if found == b"t")
+        pins = ", ".join(pin for pin, found in zip(_PINS, rows[0][:-1], strict=True) if found == b"t")
         values = {
             bytes.fromhex(name.decode()): bytes.fromhex(value.decode())
             for name, value in rows[1:]
@@ -168,6 +186,9 @@ class Audit:
         for name, default in ((_ROLE, b"none"), (_AUTHORIZATION, user.encode())):
             if values.get(name) == default and (self.resets or name not in startup.values):
                 del values[name]
+        for name in routines.custom - self.names - known.values.keys():
+            if values.get(name) == b"":  # which is what another client's use of it leaves
+                del values[name]
         if self.resets:  # a custom setting has no default but the empty string
             for name in [name for name in startup.values if b"." in name and values.get(name) == b""]:
                 del values[name]
@@ -175,4 +196,4 @@ class Audit:
 
 
 def _rows_of(names: Iterable[bytes]) -> bytes:
-    return b",".join(b"(%b)" % _text(name) for name in names)
+    return b",".join(b"(%b)" % literal(name) for name in names)

@@ -23,6 +23,8 @@ _SET_NAME = re.compile(rb"set(?:_config)?\W{1,40}(?:session\s{1,40})?(%b(?:\.%b)
 _PROGRAM = re.compile(rb"(?:\A|;|\*/|\n)[ \t]*+(?:do(?!\s+(?:update|nothing)\b)|call|discard|reset)\b")
 _INDELIBLE = re.compile(rb"setseed\s*\(|(?:\A|;)\s*+(?:load\s*'|set\s+seed\b)")
 _RESETS = re.compile(rb"\b(?:reset|discard|default|null)\b")
+_WRITES = re.compile(rb"(?:insert|delete|merge|copy|update(?<!\bfor update))\b")
+_CALL = re.compile(rb'(?<![\w$\x80-\xff])(?<!function )(?<!procedure )(%b)"?\s*+\(' % _WORD)
 _ENDS = re.compile(rb"(?:commit|rollback|abort|end)\b")
 _WIPES = re.compile(rb"\b(?:deallocate|discard)\b")
 _DEALLOCATES = re.compile(rb'\s*deallocate\s+(?:prepare\s+)?(?:"([^"]+)"|(\w+))[\s;]*', re.IGNORECASE)
@@ -41,9 +43,10 @@ class Verdict:
     wipes: bool = False  # it may drop every prepared statement
     closes: bool = False  # it may close a cursor
     indelible: bool = False  # no reset undoes it
-    reads_sequences: bool = False
+    writes: bool = False  # triggers and column defaults may run, and leave what no text shows
     deallocates: bytes = b""  # the one prepared statement that it drops
     names: frozenset[bytes] = frozenset()  # of custom settings that it may set, which no catalog lists
+    calls: frozenset[bytes] = frozenset()  # the functions that it may call
 
 
 _PLAIN = Verdict()
@@ -72,12 +75,12 @@ def custom_names(text: bytes) -> frozenset[bytes]:
 
 def _read(sql: bytes) -> Verdict:
     effect, text = POSTGRESQL.effect(sql), sql.lower()
-    reads_sequences = b"lastval" in text or b"currval" in text
     if effect is Effect.NONE:
         reshapes = (b"local" in text or b"set_config" in text) and bool(_RESHAPES.search(text))
         ends, closes = bool(_ENDS.search(text)), b"close " in text
-        if reshapes or ends or closes or reads_sequences:
-            return Verdict(reshapes=reshapes, ends=ends, closes=closes, reads_sequences=reads_sequences)
+        writes = bool(_WRITES.search(text))
+        if reshapes or ends or closes or writes:
+            return Verdict(reshapes=reshapes, ends=ends, closes=closes, writes=writes)
         return _PLAIN
     unread = len(sql) > MAX_LENGTH and bool(_SET.search(text))
     sets = effect is Effect.SESSION or unread or b"set_config" in text or bool(_PROGRAM.search(text))
@@ -91,7 +94,7 @@ def _read(sql: bytes) -> Verdict:
         ends=True,
         wipes=(b"deallocate" in text or b"discard" in text) and bool(_WIPES.search(text)),
         indelible=effect is Effect.SESSION and bool(_INDELIBLE.search(text)),
-        reads_sequences=reads_sequences,
         deallocates=(dropped[1] or dropped[2].lower()) if dropped else b"",
         names=custom_names(text) if sets else frozenset(),
+        calls=frozenset(_CALL.findall(text[:MAX_LENGTH])),
     )
