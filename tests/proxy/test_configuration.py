@@ -87,6 +87,8 @@ def test_include_continues_the_section_and_may_not_loop(read):
         ("pool_mode = sesion", "set it to one of session, transaction, statement"),
         ("query_timeout = 5s", "without a unit"),
         ("max_client_conn = 1,000", "whole number"),
+        ("tcp_keepcnt = 500", "from 0 to 127"),
+        ("tcp_keepidle = 7200000", "from 0 to 32767"),
         ("stats_users = a ; b", "comment on a line of its own"),
         ("auth_type = pam", "pam is not supported.*weaken security"),
         ("auth_type = ldap", "ldap is not supported"),
@@ -187,6 +189,11 @@ def test_a_file_as_images_and_buildpacks_write_it(read):
     service.check(config)
     assert (config.database("db1").host, config.database("db2").auth_user) == ("one", "app")
     assert not any("min_pool_size" in note for note in config.notes)
+
+
+def test_the_files_of_tls_that_is_switched_off_need_not_exist(read):
+    for side in ("client", "server"):
+        service.check(read(f"{INI}{side}_tls_sslmode = disable\n{side}_tls_cert_file = absent.pem"))
 
 
 def test_timeouts_of_single_entries_are_named_and_do_not_refuse_the_start(read):

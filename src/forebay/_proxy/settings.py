@@ -88,6 +88,8 @@ _BY_NAME: dict[str, Reader] = {
     "fleet_max_connections": _whole(0, 1_000_000),
     "max_per_tenant": _whole(0, 1_000_000),
     "max_client_conn": _whole(1),
+    "tcp_keepcnt": _whole(0, 127),  # Linux refuses more, and would do so for each client
+    **dict.fromkeys(("tcp_keepidle", "tcp_keepintvl"), _whole(0, 32767)),
     "unix_socket_mode": _whole(0, 0o7777, base=8),
     **dict.fromkeys(("auth_query", "connect_query", "password", "dbname"), str),
 }

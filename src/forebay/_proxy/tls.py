@@ -48,7 +48,7 @@ def connecting(tls: Tls) -> ssl.SSLContext:
         )
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = tls.sslmode == "verify-full"
-    return _configured(context, tls, "server_tls")
+    return context if tls.sslmode == "disable" else _configured(context, tls, "server_tls")
 
 
 @lru_cache(maxsize=64)
