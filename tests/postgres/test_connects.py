@@ -8,14 +8,17 @@ import os
 import time
 
 import asyncpg
+import psycopg
 import pytest
 
 import forebay
 import testbed
 from forebay._core import Failure
 from forebay._drivers import adapter, psycopg_scram, scram
+from forebay._pool.runtime import drive
 from forebay._tenancy.urls import parse
 from tests.harness import release, until
+from tests.postgres.conftest import DATABASE
 
 WRITE = "CREATE TEMP TABLE written ()"
 
@@ -253,3 +256,16 @@ async def test_a_close_takes_no_bytes_from_a_call_in_progress(psycopg_db):
         finally:
             link.leave()
         assert [link._pgconn.get_result().get_value(0, 0), link._pgconn.get_result()] == [b"7", None]
+
+
+async def test_hanging_up_spares_the_descriptor_that_the_pools_own_statement_waits_on(psycopg_db):
+    async with psycopg_db.pool().connection("a") as lease:
+        link = lease.conn._link
+        with psycopg_db.server.admin(DATABASE) as blocker:
+            blocker.execute("SELECT pg_advisory_lock(41)")
+            script = link.script("SELECT pg_advisory_xact_lock(41)", time.monotonic() + 30)
+            sync = isinstance(lease.conn, psycopg.Connection)
+            asking = asyncio.ensure_future(asyncio.to_thread(drive, script) if sync else script)
+            await until(lambda: psycopg_db.admin("SELECT FROM pg_locks WHERE objid = 41 AND NOT granted"))
+            link.hang_up()
+        assert await asking == 1

@@ -201,6 +201,7 @@ class _PsycopgLink(PostgresLink):
         self.unread_statement = False
         self.spare_cursor: Any = None  # Django's, which lasts until the adapters may have changed
         self._pgconn = raw.pgconn
+        self._asking = False  # one of the pool's own statements is in progress
         self._canceller = (
             raw.pgconn.cancel_conn() if psycopg.capabilities.has_cancel_safe() else raw.pgconn.get_cancel()
         )
@@ -258,7 +259,7 @@ class _PsycopgLink(PostgresLink):
         return failure_in(str(error)) or (Failure.REFUSED if answered else Failure.SERVER_DOWN)
 
     def hang_up(self) -> None:
-        if not self.running:
+        if not (self.running or self._asking):  # gevent aborts the process if a descriptor it watches closes
             self._pgconn.finish()
 
     async def cancel(self, deadline: float) -> None:
@@ -282,12 +283,15 @@ class _PsycopgLink(PostgresLink):
 
     async def _execute(self, sql: str, deadline: float) -> Any:
         pgconn = self._pgconn
-        pgconn.send_query(sql.encode(pgconn._encoding))
-        steps, timeout = generators.execute(pgconn), max(1e-3, deadline - monotonic())
         try:
+            self._asking = True
+            pgconn.send_query(sql.encode(pgconn._encoding))
+            steps, timeout = generators.execute(pgconn), max(1e-3, deadline - monotonic())
             results = await self._result(type(self)._wait_for_query(steps, pgconn.socket, _INTERVAL, timeout))
         except errors._WaitTimeout:
             raise TimeoutError from None
+        finally:
+            self._asking = False
         if results[-1].status == pq.ExecStatus.FATAL_ERROR:
             raise errors.error_from_result(results[-1], encoding=pgconn._encoding)
         return results[-1]
