@@ -4,11 +4,13 @@ from uuid import uuid4
 import pytest
 
 from forebay._fleet import Fleet
+from forebay._fleet.neighbours import own_mark
 from forebay._fleet.records import Timing
 from testbed.workers import Workers
 
 # For tests that inject no fault into the coordinator, and so need not wait for holders to return.
 HASTY = Timing(heartbeat=0.3, grace=0.0, gone=1.0, gone_when_needed=1.0, turn=0.05)
+needs_neighbours = pytest.mark.skipif(not own_mark(), reason="the system does not say when processes started")
 
 
 def hasty(url, max_connections, timing=HASTY, **arguments):

@@ -13,7 +13,7 @@ from forebay._fleet import survey
 from forebay._fleet.records import Post, Timing, Usage
 from testbed import eventually
 from testbed.valkey import ValkeyCluster, ValkeySentinel
-from tests.fleet.conftest import HASTY, hasty
+from tests.fleet.conftest import HASTY, hasty, needs_neighbours
 
 SOON = 30
 CAREFUL = Timing(heartbeat=0.3, grace=1.0, turn=0.05)
@@ -77,7 +77,7 @@ def test_in_an_outage_holders_serve_nobody_grows_and_an_empty_restart_grants_not
     assert db.refusals() == 0
 
 
-@pytest.mark.parametrize("fault", ["dropped", "reset"])
+@pytest.mark.parametrize("fault", ["dropped", pytest.param("reset", marks=needs_neighbours)])
 def test_a_process_that_is_cut_off_keeps_its_share(database, pool_of, valkey, fault):
     db, timing = database(2), HASTY._replace(heartbeat=0.2, gone=0.3, gone_when_needed=0.3)
     with testbed.Relay(valkey.port) as relay:

@@ -1,12 +1,11 @@
 import os
 import subprocess
 
-import pytest
-
 from forebay._fleet.neighbours import has_died, machine_of, own_mark
 from forebay._observe.channel_identity import _STARTED, _stat
+from tests.fleet.conftest import needs_neighbours
 
-pytestmark = pytest.mark.skipif(not own_mark(), reason="this system does not say when a process started")
+pytestmark = needs_neighbours
 
 
 def test_a_process_is_dead_before_it_is_reaped_and_after():

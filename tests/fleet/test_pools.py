@@ -121,7 +121,7 @@ def test_a_pool_asks_for_no_slots_that_its_own_caps_would_leave_unused(database,
         eventually(lambda: capped.stats().waiting == 4, SOON)
         with other.connection(), other.connection(), other.connection():
             late = threads.submit(capped.execute, "select 1", timeout=0.02)
-            assert late.exception().limit != "fleet"
+            assert late.exception().limit == "max_per_server"
     assert not any(waiter.exception() for waiter in waiters)
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from forebay._fleet import Fleet, survey
 from testbed import eventually
-from tests.fleet.conftest import HASTY, hasty
+from tests.fleet.conftest import HASTY, hasty, needs_neighbours
 
 SOON = 30
 
@@ -71,6 +71,7 @@ def test_a_frozen_process_outstays_its_lease_and_the_servers_refusals_fail_no_re
         assert all_are_served([frozen, other])
 
 
+@needs_neighbours
 def test_a_neighbour_reports_a_killed_process(database, valkey):
     db, patient = database(2), HASTY._replace(gone=600, gone_when_needed=600)
     with db.workers(fleet=hasty(valkey.url(), 2, patient, name=uuid4().hex, lease=600)) as fleet:

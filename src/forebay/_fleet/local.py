@@ -10,12 +10,13 @@ import fcntl
 import json
 import os
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from hashlib import sha256
 from math import inf
 from pathlib import Path
-from time import monotonic, sleep
+from time import monotonic
 from typing import Any
 from urllib.parse import unquote
 from uuid import uuid4
@@ -69,7 +70,7 @@ class _Locks:
             while not self._try(0):
                 if monotonic() > deadline:
                     raise TimeoutError("a stopped process has the table locked")
-                sleep(0.001)
+                time.sleep(0.001)
             try:
                 yield
             finally:

@@ -6,10 +6,11 @@ import atexit
 import logging
 import os
 import threading
+import time
 import weakref
 from contextlib import suppress
 from random import SystemRandom
-from time import monotonic, sleep
+from time import monotonic
 from traceback import format_exc
 from typing import TYPE_CHECKING, Protocol
 
@@ -88,7 +89,7 @@ class Member:
                 post = self._round(news)
             except Exception:
                 self._log(logging.ERROR, "its upkeep failed, and will be tried again\n%s", format_exc())
-                sleep(_RETRY_EVERY)
+                time.sleep(_RETRY_EVERY)
                 continue
             if post.left:
                 self._coordinator.close()
@@ -97,7 +98,7 @@ class Member:
                 self._said_goodbye.set()
             if post.left:
                 return
-            sleep(_SHORTEST_ROUND)
+            time.sleep(_SHORTEST_ROUND)
             if self._pid == os.getpid():
                 pause = min(self._post_at - monotonic(), _LOOK_EVERY if post.usage.demand else float("inf"))
                 news = self._coordinator.wait(pause, self._bell)

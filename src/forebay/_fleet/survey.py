@@ -1,9 +1,10 @@
 """Looking at a fleet from outside. Members write reports only when they are asked."""
 
 import json
+import time
 from contextlib import closing
 from dataclasses import dataclass
-from time import monotonic, sleep
+from time import monotonic
 from typing import Any
 
 from forebay._fleet.fleet import Fleet
@@ -46,7 +47,7 @@ def survey(fleet: Fleet, *, reports: bool = False, wait: float = 1.0) -> FleetVi
             deadline, pause, question = monotonic() + wait, 0.01, new_id()
             coordinator.ask(question, asked)
             while answers.keys() < {*asked, *answers} and (left := deadline - monotonic()) > 0:
-                sleep(min(left, pause := pause * 2))
+                time.sleep(min(left, pause := pause * 2))
                 answers = coordinator.answers(question)
             table = coordinator.table()
     members = [

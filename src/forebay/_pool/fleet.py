@@ -44,6 +44,12 @@ class Seat:
         self._churned_at = self._nested_at = self._refused_at = -inf
         self._nesting = 0
 
+    @property
+    def outage(self) -> str | None:
+        """Why the coordinator is out of reach, if it is. Takes no lock."""
+        member = self._member
+        return member.failure if member and not member.stake.in_touch else None
+
     def join(self) -> None:
         if self._member is None:
             member = Member(self.fleet, self)
@@ -69,8 +75,7 @@ class Seat:
         stake = self._member.stake
         limit = stake.summary.limit or self.fleet.max_connections
         share = f"this process has {self._share} of the fleet's {limit} connections"
-        if not stake.in_touch:
-            failure = self._member.failure
+        if failure := self.outage:
             return f"{share}, and can get no more while the fleet's coordinator is out of reach ({failure}),"
         if stake.summary.recovering:
             pause = f"{self.fleet._timing.grace:g} to {self.fleet._timing.recovery:g} s"
