@@ -194,6 +194,13 @@ async def test_state_that_no_text_shows_reaches_no_other_tenant(db, bouncers, an
         assert tuple(await way()) == ("b", "", 0)
 
 
+async def test_nor_does_it_reach_the_central_database(db, bouncer):
+    pool = behind(db, bouncer, central=db.url(port=bouncer.port), max_connections=2)
+    await pool.call(pool.pool.execute, "SELECT * FROM public.littering", tenant="a")
+    async with pool.central() as lease:
+        assert await lease.value("SELECT coalesce(current_setting('app.left', true), '')") == ""
+
+
 @pytest.mark.parametrize("schema", ["t_{tenant}", None])
 async def test_lastval_is_never_another_clients(db, bouncer, schema):
     with psycopg.connect(bouncer.url(DATABASE), autocommit=True) as other:

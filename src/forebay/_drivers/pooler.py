@@ -104,12 +104,12 @@ class Pooler:
         self.bind(UNBOUND)
 
     def bind(self, binding: Binding) -> None:
-        self._bound = binding != UNBOUND
+        self._bound = bool(binding.schemas or binding.role or binding.settings)
         #: The binding as statements that take no snapshot, so that an isolation level can still follow,
         #: and as one query without rows, for the extended protocol, where SET LOCAL would draw a warning.
         self.statements, self.query = _prelude(binding, self.timeouts)
-        #: Only tenants with a binding share sessions. Anybody could be given another client's `lastval()`.
-        self.clearing = (*(self._cleanup if self._bound else ["DISCARD SEQUENCES"]), *_COMMIT_SO_FAR)
+        #: Tenants share sessions only through bindings. Anybody could get another client's `lastval()`.
+        self.clearing = (*(self._cleanup if binding != UNBOUND else ["DISCARD SEQUENCES"]), *_COMMIT_SO_FAR)
         #: All that starts an implicit transaction in the extended protocol.
         self.queries = (*self.clearing, self.query)
 

@@ -31,7 +31,10 @@ class Source:
             shared = Template(central if isinstance(central, Target) else self._central_target(central))
             if shared.has_tenants:
                 raise ConfigError("central= is the same for every tenant; remove {tenant} from it")
-            self.central_route = shared.route(_CENTRAL, central=True)
+            self.central_route = route = shared.route(_CENTRAL, central=True)
+            may_be_bound = self.template is None or self.template.binding is not UNBOUND
+            if may_be_bound and route.endpoint.login.family == "postgresql":
+                route.binding = route.binding._replace(among_tenants=True)
 
     def fill(self, name: str) -> TenantRoute:
         assert self.template is not None

@@ -51,6 +51,9 @@ class Binding(NamedTuple):
     role: str | None = None
     settings: tuple[tuple[str, str], ...] = ()
     database: str | None = None  # MySQL's current database, or the one that a MongoDB handle is for
+    among_tenants: bool = (
+        False  # the central route's, where a pooler may give it the sessions of bound tenants
+    )
 
 
 UNBOUND = Binding()
@@ -100,7 +103,7 @@ class Template:
             database = _fill_name(database, tenant, _SYSTEM_DATABASES)
         if self.names_endpoint:
             address = Address(login, database)
-        schemas, role, settings, _ = binding = self.binding
+        schemas, role, settings, *_ = binding = self.binding
         if binding is not UNBOUND:
             binding = Binding(
                 tuple(_fill_name(schema, tenant, _SYSTEM_SCHEMAS) for schema in schemas),
