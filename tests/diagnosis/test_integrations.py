@@ -234,6 +234,16 @@ def test_postgresql_and_mysql_say_how_full_they_are(postgres, mariadb):
         assert 0 < use.used < use.limit == limit
 
 
+async def test_a_fleet_without_its_coordinator_is_not_told_to_grow(tmp_path):
+    (tmp_path / "file").touch()
+    fleet = forebay.Fleet(f"file://{tmp_path}/file/fleet", max_connections=4)
+    with forebay.Pool(f"sqlite:///{tmp_path}/app.db", fleet=fleet) as pool:
+        with pytest.raises(forebay.AcquireTimeout):
+            pool.execute("select 1", timeout=0.1)
+        finding = await first_finding(pool, "unreachable")
+        assert "coordinator is out of reach" in finding.summary and pool.diagnose() == [finding]
+
+
 def test_nothing_is_asked_through_a_pooler(postgres):
     postgres.create_databases(["diagnosed_pooler"])
     with PgBouncer(postgres, "transaction") as pooler, forebay.Pool(pooler.url("diagnosed_pooler")) as pool:

@@ -40,6 +40,19 @@ def unreachable(evidence: Evidence) -> Iterator[Verdict]:
                 tenant=worst.tenant,
             ),
         )
+    if report.fleet_outage:
+        held_up = evidence.queues.get("fleet", Waits()).delayed
+        yield Verdict(
+            2 * held_up / (evidence.queueing.delayed or 1),
+            Finding(
+                "unreachable",
+                f"The fleet's coordinator is out of reach ({report.fleet_outage}), so this pool can get no "
+                f"more connections. {counted(held_up, 'request')} waited for that.",
+                "Check the coordinator and the fleet's URL.",
+                "None.",
+                {"failed": held_up},
+            ),
+        )
     if timeouts := waits.get("lookup", Waits()).timeouts:
         yield Verdict(
             0.5 + 2 * timeouts / (timeouts + evidence.queueing.delayed),
@@ -133,7 +146,11 @@ def too_much_traffic(evidence: Evidence, explained: bool) -> Iterator[Verdict]:
     excess, peak = arrivals / served, strained.peak_waiting
     figures = {"arrivals": arrivals / seconds, "hold": hold, "ceiling": size / hold, "peak_waiting": peak}
     figures |= evidence.suffering()
-    ceiling = f"{size} connections, each held {duration(hold)}, serve at most {rate(size / hold)}"
+    ceiling = (
+        f"{counted(size, 'connection')}, each held {duration(hold)}, can serve {rate(size / hold)} at most"
+    )
+    if not evidence.busy:  # as when the rest of a fleet has them all
+        ceiling, figures["ceiling"] = "the pool had no connection to lend", 0.0
 
     # A queue that grows steadily says by how much the pool is short. One that comes at once, or stands,
     # is a crowd of callers, and no pool is large enough for each to have its own.
@@ -180,7 +197,8 @@ def too_much_traffic(evidence: Evidence, explained: bool) -> Iterator[Verdict]:
         _ordinary_weight(evidence),
         Finding(
             "undersized",
-            f"Holds are short, but {ceiling}. {counted(waits.delayed, 'request')} waited, "
+            f"{f'Holds are short, but {ceiling}' if evidence.busy else ceiling.capitalize()}. "
+            f"{counted(waits.delayed, 'request')} waited, "
             f"{duration(figures['mean_wait'])} on average, and {waits.timeouts:,} timed out. "
             + (
                 f"The server uses {server.used} of {server.limit}."

@@ -250,6 +250,7 @@ class Report:
     holders: tuple[Holder, ...] = _by(longest_held, ())
     outages: tuple[Outage, ...] = _by(_by_name(attrgetter("failures")), ())
     servers: tuple[ServerUse, ...] = _by(_by_name(lambda server: server.used - server.limit), ())
+    fleet_outage: str | None = _by(_first, None)  # why its coordinator is out of reach
     built_at: str | None = _by(_first, None)  # the line that built the pool
     rebuilds: int = _by(max, 0)  # pools like it that the same line built in the window, and hardly used
 

@@ -122,6 +122,7 @@ def report(engine: Engine, window: float, *, lines: bool = True) -> Report:
         holders=longest_held([holders(engine, slots, now)]) if lines else (),
         outages=_outages(engine, slots, now - window, now),
         servers=tuple(use for at, use in list(ledger.servers.values()) if at > now - window),
+        fleet_outage=engine.seat.outage if engine.seat else None,
         rebuilds=live.rebuilds(ledger, engine.config.built_at, window) if lines else 0,
     )
 
