@@ -8,7 +8,7 @@ from forebay._observe.stats import by_site, describe, duration
 from forebay._pool.reporting import capacity, leases, named_groups
 
 _REASONS = {
-    Failure.REFUSED: "the connection was refused, or could not be set up",
+    Failure.REFUSED: "the login or the database was refused, or the set-up failed; the log has the reason",
     Failure.BUSY: "it has no connection to spare",
     Failure.SILENT: "it does not answer",
     Failure.SERVER_FULL: "its server has too many connections",
