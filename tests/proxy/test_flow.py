@@ -206,6 +206,15 @@ def test_an_endless_pipeline_takes_turns(narrow, raw, requests):
     assert "E" not in dict(greedy.read(times=150))
 
 
+def test_begin_is_prepared_while_every_socket_is_taken(narrow, raw):
+    """As pgbench does, in the one thread that could also end the other transactions."""
+    holder, client = raw(narrow), raw(narrow)
+    holder.ask(query("begin"))
+    assert client.ask(parse("P_0", "BEGIN;"), SYNC) == [("1", b""), ("Z", b"I")]
+    holder.ask(query("commit"))
+    assert client.ask(run("P_0"), SYNC)[-2:] == [("C", b"BEGIN\0"), ("Z", b"T")]
+
+
 def test_a_wait_that_times_out_is_an_error_and_the_client_goes_on(backend, raw):
     with running(backend, default_pool_size=1, query_wait_timeout=1) as proxy:
         holder, single, extended, pipelined = (raw(proxy) for _ in range(4))

@@ -5,7 +5,7 @@ import pytest
 
 from testbed import eventually
 from tests.proxy.conftest import running
-from tests.proxy.raw import SYNC, parse, pins, query, run, value
+from tests.proxy.raw import SYNC, USER, parse, pins, query, run, value
 
 _PID = "select pg_backend_pid()"
 
@@ -50,6 +50,7 @@ def test_a_reported_setting_follows_even_if_a_view_changed_it(narrow, connect):
     theirs.execute("create view zoned as select set_config('timezone', 'Asia/Tokyo', false)")
     mine.execute("select * from zoned")
     assert (value(theirs, "show timezone"), value(mine, "show timezone")) == (usual, "Asia/Tokyo")
+    theirs.execute("drop view zoned")
 
 
 def test_harmless_transactions_cost_no_reset(narrow, connect):
@@ -60,6 +61,8 @@ def test_harmless_transactions_cost_no_reset(narrow, connect):
             return sum(row[column] for row in cursor)
 
     clients = connect(narrow), connect(narrow)
+    clients[0].execute("select hide('')")  # after which the proxy knows the database's present code
+    clients[1].execute("select")
     clients[0].execute("select")
     before = resets()
     for client in clients * 2:
@@ -222,6 +225,32 @@ def test_what_a_write_leaves_reaches_no_other_client(backend, narrow, connect, p
     for write in ("insert into marked default values", "UPDATE marked set id = 1", "delete from marked"):
         mine.execute(write, prepare=prepare)
         assert theirs.execute(left).fetchone() == ("", 0)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "create view shown as select set_config('covert.mark', 'left', false)",
+        """create function inner_mark() returns text language sql
+            as $$select set_config('covert.mark', 'left', false)$$;
+        create function allowed() returns bool language sql as $$select inner_mark() > ''$$;
+        create table shown as select 1;
+        alter table shown enable row level security, force row level security;
+        create policy marks on shown using (allowed())""",
+    ],
+    ids=["view", "policy"],
+)
+@pytest.mark.parametrize("through_proxy", [False, True])
+def test_what_a_read_leaves_reaches_no_other_client(backend, connect, code, through_proxy):
+    backend.create_databases(["relay_covert"], "" if through_proxy else code, owner=USER)
+    with running(backend, default_pool_size=1) as proxy:
+        mine, theirs = connect(proxy, "relay_covert"), connect(proxy, "relay_covert")
+        for statement in code.split(";") if through_proxy else ():
+            theirs.execute(statement)
+        for _ in range(2):
+            assert value(mine, "select * from shown")
+            assert not value(theirs, "select current_setting('covert.mark', true)")
+    backend.drop_databases(["relay_covert"])
 
 
 @pytest.mark.parametrize("prepare", [False, True])

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from forebay._proxy import handover, wire
 from forebay._proxy.replies import AFTER_QUERY
-from forebay._proxy.requests import HANDLERS, NotYet, read_on
+from forebay._proxy.requests import HANDLERS, NotYet, prepare_unaided, read_on
 from forebay._proxy.server import IDLE, Server
 from forebay._proxy.state import Audit, Rows, Settings
 from forebay._proxy.statements import MOST_BYTES, Statements
@@ -122,6 +122,8 @@ class Client(asyncio.Protocol):
                 server = self.relay.lender.take(self, now)
                 if server is None or not handover.attach(self, server):
                     self._held, self.blocked = data, True
+                    if server is None and data[0] == _PARSE and prepare_unaided(self, data):
+                        self._held, self.blocked = None, False
                     return
             self._feed(data, now)
         elif not self.closed:
@@ -323,7 +325,7 @@ class Client(asyncio.Protocol):
 
     def suspect(self, server: Server) -> Audit:
         server.dirty = True
-        if server.audit is None:
+        if server.audit is None or not server.audit.of_session:
             server.audit = Audit()
         return server.audit
 

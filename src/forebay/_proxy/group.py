@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from math import inf
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from forebay._core import State
 from forebay._proxy import state, wire
 from forebay._proxy.records import Destination, Totals
 from forebay._proxy.routines import Routines
-from forebay._proxy.state import Settings
+from forebay._proxy.state import Audit, Settings
 from forebay._tenancy.targets import TenantRoute
 from forebay._tenancy.urls import Address, Login
 
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 DRIVER = "proxy"
 _GREETINGS_KEPT = 64
+_CODE_TRUSTED = 60.0  # seconds; a migration that does not pass through the proxy is noticed after that
 
 
 class Group:
@@ -34,6 +37,7 @@ class Group:
         self.obstacle, self.explained_until = "connect", 0.0  # why they wait
         self.connect_query = destination.connect_query.encode() + b"\n;" if destination.connect_query else b""
         self.routines = Routines()
+        self.checked_at = -inf  # when they were last known to be the database's
         self.greetings: dict[Settings, bytes] = {}  # the ParameterStatus messages for a login, by its scope
         self._defaults: dict[bytes, bytes] = {}
         server = f"{destination.host}:{destination.port}"
@@ -62,9 +66,23 @@ class Group:
 
     def note_opened(self, server: Server) -> None:
         self.servers[server] = None
+        self.plan_check(server, monotonic())
         if server.reported != self._defaults:
             self._defaults = dict(server.reported)
             self.greetings.clear()
+
+    def is_check_due(self, now: float) -> bool:
+        return now - self.checked_at >= _CODE_TRUSTED
+
+    def plan_check(self, server: Server, now: float) -> None:
+        """If it is time, have the database's code checked after this server's next transaction."""
+        if server.audit is None and self.is_check_due(now):
+            server.audit = Audit(of_session=False)
+
+    def learn(self, routines: Routines) -> None:
+        self.routines = routines
+        for server in self.servers:
+            server.dirty |= routines.covert
 
     def remember_greeting(self, startup: Settings, server: Server) -> bytes:
         if len(self.greetings) >= _GREETINGS_KEPT:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from functools import partial
 from itertools import count
+from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -65,7 +66,7 @@ def preparation(server: Server, settings: Settings) -> bytes:
 
 
 def _reset(server: Server, *, everything: bool) -> bytes:
-    server.dirty = False
+    server.dirty = server.group.routines.covert
     server.group.totals.resets += 1
     if not (everything or server.group.connect_query):
         return state.RESET_BUT_STATEMENTS
@@ -100,6 +101,9 @@ def settle(client: Client, server: Server, now: float) -> None:
     audit = server.audit
     if client.farewell is not None:
         client.disconnect(client.farewell)
+    elif audit is not None and not audit.of_session and not server.group.is_check_due(now):
+        server.audit = None  # another socket has done it
+        settle(client, server, now)
     elif audit is not None and (audit.resets or not client.keeps_server):
         server.audit, client.blocked = None, True
         _audit(client, server, audit, server.group.routines, surveyed=client.keeps_server)
@@ -113,12 +117,19 @@ def settle(client: Client, server: Server, now: float) -> None:
 
 
 def _audit(client: Client, server: Server, audit: Audit, routines: Routines, *, surveyed: bool) -> None:
-    """Ask what the session holds. If the database's functions have changed, read them and ask again."""
+    """Ask what the session holds. If the database's code has changed, read it and ask again."""
 
     def answered(rows: Rows, error: WireError | None) -> None:
         if error is not None:
             _audit_failed(client, server, audit, error)
-        elif surveyed or rows[0][-1] == routines.version:
+        elif rows[0][-1] == routines.version:
+            server.group.checked_at = monotonic()
+            _audited(client, server, audit, routines, rows)
+        elif surveyed:
+            _audited(client, server, audit, routines, rows)
+        elif audit.of_session and not audit.runs_code:  # or a restore would read them all after each one
+            server.group.learn(routines.outdated())
+            server.group.checked_at = -inf
             _audited(client, server, audit, routines, rows)
         else:
             server.run(wire.query(SURVEY), partial(read, rows[0][-1]), tell=True)
@@ -127,7 +138,7 @@ def _audit(client: Client, server: Server, audit: Audit, routines: Routines, *, 
         if error is not None:
             _audit_failed(client, server, audit, error)
         else:
-            server.group.routines = Routines.from_survey(version, rows)
+            server.group.learn(Routines.from_survey(version, rows))
             _audit(client, server, audit, server.group.routines, surveyed=True)
 
     server.run(wire.query(audit.sql(server.settings, routines)), answered, tell=True)
@@ -138,6 +149,10 @@ def _audit_failed(client: Client, server: Server, audit: Audit, error: WireError
     if server.lost:
         client.disconnect(error)
         return
+    if not audit.of_session:
+        server.dirty = True
+        client.prepared([], None)
+        return
     _pin(client, ", ".join(filter(None, ("unknown state", _COMPUTED * (_COMPUTED in client.pinned)))))
     client.scope = object()
     client.prepared([], None)
@@ -146,6 +161,9 @@ def _audit_failed(client: Client, server: Server, audit: Audit, error: WireError
 
 
 def _audited(client: Client, server: Server, audit: Audit, routines: Routines, rows: Rows) -> None:
+    if not audit.of_session:
+        client.prepared([], None)
+        return
     user = server.group.destination.user
     pins, found = audit.findings(rows, client.startup, server.settings, user, routines)
     lasting = [
@@ -207,6 +225,7 @@ def _clean(server: Server) -> None:
     server.shifted.clear()
     rollback = b"" if server.status == IDLE else b"ROLLBACK;"
     server.settings, server.audit, server.stamp = state.DEFAULTS, None, 0
+    server.group.plan_check(server, monotonic())
     server.run(wire.query(rollback + _reset(server, everything=True)), partial(_give_back, server))
 
 

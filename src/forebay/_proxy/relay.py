@@ -239,5 +239,8 @@ class Relay:
         if now >= self._slow_round_at:
             self._slow_round_at = now + _SLOW_ROUND
             self._forget_unused_groups()
+            for group in self.groups.values():
+                for server in group.servers:
+                    group.plan_check(server, now)
             for client in list(self.clients.values()) if rules.client_idle_timeout else ():
                 timeouts.check_idler(client, rules, now)

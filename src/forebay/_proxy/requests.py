@@ -6,6 +6,7 @@ its place, or None to send it as it is.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 _ANYTHING = Verdict(leaves_state=True, sets=True, reshapes=True, ends=True)
 _OVERLAP = 256  # a name may straddle two reads
 _FENCE = wire.close_statement(PREFIX)
+_PREPARES_BEGIN = re.compile(rb"P\0\0\0.([^\0]+)\0((?i:begin);?\0\0\0)S\0\0\0\x04", re.DOTALL)
 _length = wire.INT32.pack
 
 
@@ -94,6 +96,25 @@ def _parse(client: Client, server: Server, message: bytes) -> bytes | None:
     server.unsynced = True
     server.expected.append(AFTER_PARSE)
     return None
+
+
+def prepare_unaided(client: Client, data: bytes) -> bool:
+    """End a client's wait if all that it asks is to prepare BEGIN, which cannot fail.
+
+    pgbench blocks on that while its other clients, in the same thread, hold every socket.
+    """
+    found = _PREPARES_BEGIN.fullmatch(data)
+    if found is None or client.wait is None or data != wire.parse(*found.groups()) + wire.SYNC:
+        return False
+    name, definition = found.groups()
+    statement = Statement.of(name, definition, None)
+    if name in client.statements or client.keeps_server or not client.statements.has_room(statement):
+        return False
+    client.statements.put(name, statement)
+    client.group.totals.client_parses += 1
+    client.relay.lender.withdraw(client.wait)
+    client.send(wire.message(b"1") + wire.READY)
+    return True
 
 
 def _bind(client: Client, server: Server, message: bytes) -> bytes | None:

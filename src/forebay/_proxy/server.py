@@ -73,7 +73,7 @@ class Server(asyncio.Protocol):
         self.connected_at = self.requested_at = self.began_at = monotonic()
         # The session:
         self.settings = state.DEFAULTS
-        self.dirty = False  # it may hold state of its last client's that no audit sees
+        self.dirty = group.routines.covert  # it may hold state of its last client's that no audit sees
         self.indelible = False  # it holds state that no reset clears
         self.stamp = 0  # equal to a client's if each was the other's last
         self.shifted: dict[bytes, bytes | None] = {}  # earlier values of reported settings that have changed

@@ -46,11 +46,17 @@ _PINS = {
     "held cursor": "pg_catalog.pg_cursor() WHERE is_holdable",
     "prepare": "pg_catalog.pg_prepared_statement() WHERE from_sql",
 }
-USER_FUNCTIONS = b"pg_catalog.pg_proc WHERE oid >= 16384"
-_READ_PINS = b"SELECT %b,(SELECT pg_catalog.sum(pg_catalog.hashtext(%b)) FROM %b)" % (
+_ROW_VERSIONS = b" UNION ALL ".join(
+    b"SELECT xmin,ctid FROM pg_catalog.%b WHERE oid >= 16384" % catalog  # lower ones are built in
+    for catalog in (b"pg_proc", b"pg_rewrite", b"pg_policy", b"pg_operator", b"pg_cast")
+)
+READ_VERSION = (  # of the database's own code
+    b"SELECT pg_catalog.sum(pg_catalog.hashtext(xmin::pg_catalog.text || ctid::pg_catalog.text))"
+    b" FROM (%b) AS versions" % _ROW_VERSIONS
+)
+_READ_PINS = b"SELECT %b,(%b)" % (
     ",".join(f"EXISTS (SELECT FROM {rows})" for rows in _PINS.values()).encode(),
-    b"xmin::pg_catalog.text || ctid::pg_catalog.text",
-    USER_FUNCTIONS,
+    READ_VERSION,
 )
 HEX = b"pg_catalog.encode(pg_catalog.convert_to(%b,pg_catalog.getdatabaseencoding()),'hex')"
 _NAME_AND_VALUE = HEX % b"name" + b"," + HEX % b"pg_catalog.current_setting(name,true)"
@@ -143,14 +149,17 @@ class Audit:
     Asking then is what makes settings follow rollbacks and savepoints exactly.
     """
 
+    of_session: bool = True  # if not, only whether the database's code has changed
     everything: bool = False  # listing all settings costs the server far more than naming a few
     resets: bool = False
+    runs_code: bool = False
     names: set[bytes] = field(default_factory=set)
     calls: set[bytes] = field(default_factory=set)
 
     def note(self, verdict: Verdict) -> None:
         self.everything |= verdict.sets
         self.resets |= verdict.resets
+        self.runs_code |= not verdict.defines
         self.add_names(verdict.names)
         if len(self.calls) <= _MOST_NAMES:
             self.calls |= {name for name in verdict.calls if len(name) <= _LONGEST_NAME}
@@ -168,7 +177,9 @@ class Audit:
         return bool(functions) and (len(self.calls) > _MOST_NAMES or not functions.isdisjoint(self.calls))
 
     def sql(self, known: Settings, routines: Routines) -> bytes:
-        """The first row of its result ends in the version of the database's functions."""
+        """The first row of its result ends in the version of the database's code."""
+        if not self.of_session:
+            return READ_VERSION
         names = {*known.values, *self.names, *routines.custom, *routines.preset, *_SET_LAST}
         read = _READ_ALL if self.everything or routines.set_listed else _READ_NAMED
         return _READ_PINS + read % _rows_of(names)

@@ -57,6 +57,10 @@ class Statement:
     typed: bytes = b""  # the definition with the parameters' types spelt out
     scope: object = None  # where that was
 
+    @classmethod
+    def of(cls, name: bytes, definition: bytes, verdict: Verdict | None) -> Statement:
+        return cls(definition, verdict, next(_serials), len(name) + len(definition) + _OVERHEAD)
+
     def key(self, scope: object) -> tuple[bytes, object]:
         """Under the same settings it keeps its types. Under others they are inferred again, and compared."""
         return (self.typed if scope is self.scope else self.definition), scope
@@ -77,6 +81,9 @@ class Statements(dict[bytes, Statement]):
 
     def __init__(self) -> None:
         self.size = 0
+
+    def has_room(self, statement: Statement) -> bool:
+        return self.size + statement.size <= MOST_BYTES
 
     def put(self, name: bytes, statement: Statement | None) -> None:
         """None removes it."""
@@ -110,12 +117,11 @@ class Prepared:
 
     def parse(self, client: Client, name: bytes, definition: bytes, verdict: Verdict | None) -> bytes:
         statements = client.statements
-        size = len(name) + len(definition) + _OVERHEAD
-        statement = Statement(definition, verdict, next(_serials), size)
+        statement = Statement.of(name, definition, verdict)
         if name in statements:  # the server would report any other error first
             text = f'prepared statement "{name.decode(errors="replace")}" already exists'
             return self._prepare(statement, None)[1] + self.refuse(WireError("42P05", text).response("ERROR"))
-        if statements.size + size > MOST_BYTES:
+        if not statements.has_room(statement):
             text = f"a client's prepared statements may take {MOST_BYTES >> 20} MiB; close some"
             return self.refuse(WireError("54000", text).response("ERROR"))
         statements.put(name, statement)

@@ -7,7 +7,7 @@ asked afterwards, so a false hint costs time and nothing else.
 import re
 from dataclasses import dataclass
 
-from forebay._sql import POSTGRESQL, Effect
+from forebay._sql import POSTGRESQL, Effect, lexer
 from forebay._sql.dialect import MAX_LENGTH
 
 _CACHE_ENTRIES, _LONGEST_CACHED = 4096, 1024
@@ -24,8 +24,10 @@ _PROGRAM = re.compile(rb"(?:\A|;|\*/|\n)[ \t]*+(?:do(?!\s+(?:update|nothing)\b)|
 _INDELIBLE = re.compile(rb"setseed\s*\(|(?:\A|;)\s*+(?:load\s*'|set\s+seed\b)")
 _RESETS = re.compile(rb"\b(?:reset|discard|default|null)\b")
 _WRITES = re.compile(rb"(?:insert|delete|merge|copy|update(?<!\bfor update))\b")
-_CALL = re.compile(rb'(?<![\w$\x80-\xff])(?<!function )(?<!procedure )(%b)"?\s*+\(' % _WORD)
+_CALL = re.compile(rb'(?<![\w$\x80-\xff])(%b)"?\s*+\(' % _WORD)
+_DEFINITIONS = ("create", "alter", "drop", "comment", "grant", "revoke")
 _ENDS = re.compile(rb"(?:commit|rollback|abort|end)\b")
+_ENDS_OR_WRITES = re.compile(rb"(?:commit|rollback|abort|end|insert|delete|merge|copy|update)\b")
 _WIPES = re.compile(rb"\b(?:deallocate|discard)\b")
 _DEALLOCATES = re.compile(rb'\s*deallocate\s+(?:prepare\s+)?(?:"([^"]+)"|(\w+))[\s;]*', re.IGNORECASE)
 # Custom settings and timeouts have no say in how a statement is parsed.
@@ -43,6 +45,7 @@ class Verdict:
     wipes: bool = False  # it may drop every prepared statement
     closes: bool = False  # it may close a cursor
     indelible: bool = False  # no reset undoes it
+    defines: bool = False  # it only makes or changes objects, and runs none of their code
     writes: bool = False  # triggers and column defaults may run, and leave what no text shows
     deallocates: bytes = b""  # the one prepared statement that it drops
     names: frozenset[bytes] = frozenset()  # of custom settings that it may set, which no catalog lists
@@ -77,14 +80,17 @@ def _read(sql: bytes) -> Verdict:
     effect, text = POSTGRESQL.effect(sql), sql.lower()
     if effect is Effect.NONE:
         reshapes = (b"local" in text or b"set_config" in text) and bool(_RESHAPES.search(text))
-        ends, closes = bool(_ENDS.search(text)), b"close " in text
-        writes = bool(_WRITES.search(text))
+        ends = writes = False
+        if _ENDS_OR_WRITES.search(text):  # so that a read is searched once
+            ends, writes = bool(_ENDS.search(text)), bool(_WRITES.search(text))
+        closes = b"close " in text
         if reshapes or ends or closes or writes:
             return Verdict(reshapes=reshapes, ends=ends, closes=closes, writes=writes)
         return _PLAIN
     unread = len(sql) > MAX_LENGTH and bool(_SET.search(text))
     sets = effect is Effect.SESSION or unread or b"set_config" in text or bool(_PROGRAM.search(text))
     sets = sets or bool(_SET_STATEMENT.search(text))  # in a text that the classifier could not read
+    defines = _only_defines(text)
     dropped = _DEALLOCATES.fullmatch(sql)
     return Verdict(
         leaves_state=True,
@@ -96,5 +102,16 @@ def _read(sql: bytes) -> Verdict:
         indelible=effect is Effect.SESSION and bool(_INDELIBLE.search(text)),
         deallocates=(dropped[1] or dropped[2].lower()) if dropped else b"",
         names=custom_names(text) if sets else frozenset(),
-        calls=frozenset(_CALL.findall(text[:MAX_LENGTH])),
+        defines=defines,
+        calls=frozenset(() if defines else _CALL.findall(text[:MAX_LENGTH])),
+    )
+
+
+def _only_defines(text: bytes) -> bool:
+    if len(text) > MAX_LENGTH or not any(word.encode() in text for word in _DEFINITIONS):
+        return False
+    return all(
+        tokens[0] in _DEFINITIONS and ("select" not in tokens or "view" in tokens[:4])
+        for tokens in lexer.POSTGRESQL[0].statements(text.decode("latin-1"))
+        if tokens
     )
