@@ -81,6 +81,16 @@ def test_a_malformed_startup_packet_is_refused(body):
         wire.parse_startup(body)
 
 
+def test_a_client_outlives_a_server_lost_while_the_databases_code_is_checked():
+    pair = Unplugged()
+    pair.server.group.plan_check(pair.server, 0.0)
+    pair.from_client(query("select"))
+    pair.from_server(wire.READY)
+    assert pair.server.errand is not None
+    pair.server.connection_lost(None)
+    assert (pair.client.closed, pair.client.blocked, pair.releases) == (False, False, 1)
+
+
 def test_a_verdict_is_shared_only_where_digits_cannot_matter():
     assert judge(b"select md5(name) from items") is None
     assert judge(b"select md6(name) from items").leaves_state

@@ -27,6 +27,7 @@ class Unplugged:
             site=_nothing, is_overdue=_nothing, take=lambda *_: self.server, give_back=self._give_back
         )
         relay = SimpleNamespace(rules=Rules(), lender=lender, forget=_nothing, note_disconnect=_nothing)
+        relay.loop = SimpleNamespace(call_soon=lambda callback: callback())
         group = Group(relay, Destination("app", "db", 5432, "app", "app"), Totals(), 0)
         self.server = Server(group, Session(_transport(self.to_server), {}, 1, _nothing))
         self.server.link = SimpleNamespace(running=0, clocked=0.0)

@@ -146,8 +146,11 @@ def _audit(client: Client, server: Server, audit: Audit, routines: Routines, *, 
 
 def _audit_failed(client: Client, server: Server, audit: Audit, error: WireError) -> None:
     """By the client's own statement_timeout, perhaps. The next transaction asks again."""
-    if server.lost:
+    if server.lost and (audit.of_session or client.pinned):
         client.disconnect(error)
+        return
+    if server.lost:  # it held nothing of the client's
+        detach(client, server, monotonic())
         return
     if not audit.of_session:
         server.dirty = True
