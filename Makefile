@@ -1,6 +1,8 @@
 # Each target sets up what it needs in .venv. Pass options on with ARGS, as in: make test ARGS="-k relay"
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests mostly wait for their servers. WORKERS=0 runs them in one process.
+WORKERS ?= 3
 
 # `test` runs on one version of each framework, and `test-frameworks` repeats their tests on the other.
 FRAMEWORKS := 'django~=5.2.0' 'sqlalchemy~=2.1.0'
@@ -13,7 +15,7 @@ demo: .venv/.base
 	$(BIN)/forebay demo $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n $(WORKERS) --dist loadgroup $(ARGS)
 
 test-frameworks: $(OTHER)/.dev
 	$(OTHER)/bin/python -m pytest tests/django_backend tests/sqlalchemy_engine $(ARGS)

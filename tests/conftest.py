@@ -20,6 +20,13 @@ for name in [name for name in os.environ if name.startswith("FOREBAY_")]:
     del os.environ[name]
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """In a parallel run a directory stays on one worker, which starts and fills its servers once."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(item.nodeid.partition("::")[0].split("/")[1]))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup():
     """A missing server skips the test that needs it, from a fixture or from its body. In CI it fails."""

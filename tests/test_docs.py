@@ -32,6 +32,7 @@ import pytest
 
 import forebay
 import testbed
+from forebay._observe import live
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -119,6 +120,7 @@ class Servers:
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_run(page, request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(live, "_processes", {})  # or the exporters would see every earlier test's pools
     Path("tenants").mkdir()
     for tenant in TENANTS:
         with contextlib.closing(sqlite3.connect(f"tenants/{tenant}.db")) as conn:

@@ -82,7 +82,7 @@ def test_a_fork_that_runs_no_hooks_is_noticed(puppet):
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
-def test_spawned_workers_are_one_service(launch, tmp_path, method):
+def test_spawned_workers_are_one_service(launch, tmp_path, tmp_path_factory, method):
     script = tmp_path / "spawning.py"
     script.write_text(
         "import multiprocessing, os, signal\n"
@@ -90,7 +90,7 @@ def test_spawned_workers_are_one_service(launch, tmp_path, method):
         "if __name__ == '__main__':\n"
         f"    for _ in range(2): multiprocessing.get_context({method!r}).Process(target=work).start()\n"
     )
-    launch(script)
+    launch(script, env={"TMPDIR": str(tmp_path_factory.mktemp("t"))})  # a socket's path must be short
     eventually(lambda: len(heard()) == 2, 40)
     assert (
         len({(each["process"]["service"], each["process"]["application"]) for each in heard().values()}) == 1
