@@ -90,7 +90,7 @@ class Config:
             self._environment,
             tenants=self.source.has_tenants,
             central=bool(central),
-            fleet_budget=self.fleet and self.fleet.max_connections,
+            fleet_budget=self.fleet.max_connections if self.fleet else None,
         )
         settings = self._mongodb.adjust(settings)
         if central and settings.max_per_server and settings.max_per_server <= settings.central_connections:

@@ -56,7 +56,7 @@ class Engine:
         self.lookups = Lookups(self)
         self.counters = Counters()
         self.ledger = Ledger(config.name, self.counters, monotonic(), self.lock)
-        self.seat = config.fleet and Seat(self, config.fleet)
+        self.seat = Seat(self, config.fleet) if config.fleet else None
         self.drains: dict[str, int] = {}  # how many drains block each tenant
         self.closed = False
         self.abort_at = inf  # when `close` stops waiting for leases
