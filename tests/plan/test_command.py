@@ -65,6 +65,7 @@ def test_a_mistake_names_its_line_and_mend(planner, toml, line, mend):
         ("--replicas many", None, "--replicas: "),
         ("--replicas many", API + "replicas = 2", "--replicas: "),
         ("--trace absent.csv", None, "absent.csv: No such file"),
+        ("--trace requests.csv --rate 5 --hold 5ms", API, "not both"),
         ("--html absent/plan.html", API, "No such file"),
         ("--html plan.toml", API, "input files"),
         ("", "", "no service"),
@@ -86,6 +87,16 @@ def test_a_plan_file_as_editors_save_it(planner, ending):
 def test_a_flag_replaces_the_value_of_the_service_with_the_traffic(planner):
     report = planner.json("--size 7", API + API.replace("api", "web") + '[traffic]\nservice = "web"')
     assert [each["per_process"] for each in report["services"]] == [10, 7]
+
+
+def test_a_rate_flag_replaces_the_files_trace(planner):
+    report = planner.json("--rate 500 --no-simulation", API + '[traffic]\ntrace = "absent.csv"\nhold = "5ms"')
+    assert report["load"][0]["busy"] == 2.5
+
+
+def test_a_trace_in_the_place_of_a_plan(planner):
+    planner.write("requests.CSV", block("csv"))
+    assert "give a trace with --trace" in planner.error("requests.CSV")
 
 
 class Elements(HTMLParser):
@@ -133,7 +144,7 @@ def test_the_example_in_the_docs(planner):
 
 
 def test_the_commands_in_the_docs(planner):
-    planner.write("plan.toml", block("toml").partition("[traffic]")[0])
+    planner.write("plan.toml", block("toml"))
     planner.write("requests.csv", block("csv"))
     commands = [" ".join(shlex.split(line, comments=True)[2:]) for line in block("sh").splitlines()]
     first, second, stated, traced = (

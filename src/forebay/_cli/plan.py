@@ -85,10 +85,10 @@ def _with_flags(command: Callable[..., None]) -> Callable[..., None]:
     "--html", type=click.Path(dir_okay=False, path_type=Path), help="Also write a report with charts."
 )
 def plan(file: Path | None, **options: Any) -> None:
-    """Work out whether a fleet's connections fit the server, and where they stop fitting.
+    """Work out whether a fleet's connections fit the server.
 
-    Give a plan FILE in TOML, or flags, or both: flags replace the file's values. The exit status is 0 if
-    the peak fits, 1 if it does not, and 2 on bad input.
+    It also says where they stop fitting. Give a plan FILE in TOML, or flags, or both: flags replace the
+    file's values. The exit status is 0 if the peak fits, 1 if it does not, and 2 on bad input.
 
     \b
       forebay plan --pool sqlalchemy --processes 4 --replicas 3

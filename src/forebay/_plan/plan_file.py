@@ -47,6 +47,8 @@ _SPELLINGS = {
         "maxclientconn": "max_clients",
     },
 }
+_RIVALS = {"rate": "trace", "trace": "rate"}  # a flag for one replaces the other in the file
+_TRACE_SUFFIXES = {".csv", ".tsv", ".jsonl", ".ndjson", ".log", ".gz"}
 _HEADER = re.compile(r"""\s*\[\[?\s*["']?([^\]"'.]+?)["']?\s*[\].]""")
 _KEY = re.compile(r"""\s*["']?([^\s="'#.]+)["']?\s*[=.]""")
 
@@ -94,6 +96,8 @@ class _Reader:
         self._document: dict[str, Any] = {} if path is None else self._parse(path)
 
     def _parse(self, path: Path) -> dict[str, Any]:
+        if path.suffix.lower() in _TRACE_SUFFIXES:
+            raise ConfigError(f"{path} is named like a trace, and a plan is TOML; give a trace with --trace")
         with path.open("rb") as file:
             content = file.read(MOST_BYTES + 1)
         if len(content) > MOST_BYTES:
@@ -129,6 +133,7 @@ class _Reader:
             self.fail(
                 ("service", 0, ""), "there is no service; add a [[service]] table with a name and a pool"
             )
+        both_flagged = _RIVALS.keys() <= {flag.key for flag in flags if flag.table == "traffic"}
         for flag in flags:
             entries = tables[flag.table] = tables[flag.table] or [{}]
             index = 0
@@ -137,6 +142,8 @@ class _Reader:
                 index = next(
                     (i for i, each in enumerate(entries) if chosen and each.get("name") == chosen), 0
                 )
+            if flag.table == "traffic" and flag.key in _RIVALS and not both_flagged:
+                entries[0].pop(_RIVALS[flag.key], None)
             entries[index][flag.key] = flag.value
             self._origins[flag.table, index, flag.key] = flag.option
             self._flagged.add((flag.table, index, flag.key))
