@@ -75,7 +75,9 @@ def test_a_tenants_life(manage, layout):
 
 def test_commands_without_a_tenant(manage):
     assert "No changes" in manage("makemigrations", "--check")
-    assert "migrate_tenants" in manage("migrate", status=1)
+    (refusal,) = manage("migrate", status=1).splitlines()
+    assert "migrate_tenants" in refusal
+    assert "create_tenant NAME" in manage("migrate_tenants")
 
 
 def test_checks_refuse_what_is_unsafe(manage):

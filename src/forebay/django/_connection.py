@@ -8,6 +8,7 @@ from typing import Any
 
 import psycopg
 from django.core.exceptions import ImproperlyConfigured
+from django.core.management import CommandError
 from django.db.transaction import TransactionManagementError
 
 from forebay._errors import NoTenant, TenantMismatch
@@ -27,8 +28,11 @@ def _is_go_between(module: str | None) -> bool:
     return str(module).startswith(_GO_BETWEENS)
 
 
-class NoTenantSelected(NoTenant, ImproperlyConfigured):
-    """Django's commands pass over an improperly configured database, so `runserver` starts."""
+class NoTenantSelected(NoTenant, ImproperlyConfigured, CommandError):
+    """Django's commands pass over an improperly configured database, so `runserver` starts.
+
+    One that needs the database, such as `migrate`, prints a `CommandError` as one line.
+    """
 
 
 class Held:

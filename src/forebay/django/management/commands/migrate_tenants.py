@@ -58,6 +58,8 @@ class Command(TenantCommand):
         if sweep.failed:
             raise CommandError(summary)
         self.stdout.write(summary)
+        if not sweep.succeeded + sweep.skipped and not sweep.stopped:
+            self.stdout.write("There are no tenants yet. Add one with `manage.py create_tenant NAME`.")
 
     def _report(self, progress: Progress) -> None:
         outcome = progress.result
