@@ -154,7 +154,7 @@ def test_a_missing_driver_names_its_extra(postgres, monkeypatch, scheme, driver)
     url = postgres.url("postgres", "maker", scheme)
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, driver, None)
-        assert f"forebay[{driver}]" in refusal("--url", url)
+        assert f"pip install '{driver}" in refusal("--url", url)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import forebay
+from forebay._extras import how_to_install
 
 URL = "postgresql://app@db/tenant_{tenant}"  # never connected to
 
@@ -207,4 +208,4 @@ def test_a_missing_driver_names_its_extra(module, url, extra):
         except forebay.ConfigError as error:
             print(error)
     """)
-    assert f"pip install 'forebay[{extra}]'" in output
+    assert how_to_install(extra) in output

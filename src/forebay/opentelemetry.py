@@ -7,6 +7,7 @@ from functools import partial
 from importlib.metadata import version
 from weakref import WeakKeyDictionary
 
+from forebay._extras import how_to_install
 from forebay._observe import live
 from forebay._observe.channel_counts import BOUNDS, label
 from forebay._observe.diagnosis import diagnose
@@ -18,7 +19,7 @@ try:
     from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
 except ImportError as error:
     raise ImportError(
-        "forebay.opentelemetry needs opentelemetry-api: pip install 'forebay[opentelemetry]'"
+        f"forebay.opentelemetry needs opentelemetry-api: {how_to_install('opentelemetry')}"
     ) from error
 
 __all__ = ["instrument", "uninstrument", "flush"]

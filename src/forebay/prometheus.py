@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from forebay._errors import ConfigError
+from forebay._extras import how_to_install
 from forebay._observe import channel, live
 from forebay._observe.channel_counts import BOUNDS, MICROSECONDS, OTHER_POOLS, Counts, counts
 from forebay._observe.channel_identity import master_of
@@ -24,7 +25,7 @@ try:
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 except ImportError as error:
     raise ImportError(
-        "forebay.prometheus needs prometheus-client: pip install 'forebay[prometheus]'"
+        f"forebay.prometheus needs prometheus-client: {how_to_install('prometheus')}"
     ) from error
 
 __all__ = ["Collector"]

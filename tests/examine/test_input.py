@@ -49,10 +49,10 @@ for scheme in ("postgresql+asyncpg", "mysql+asyncmy", "mongodb"):
     try:
         forebay._examine.examine(f"{scheme}://127.0.0.1:1/app")
     except forebay.ConfigError as error:
-        print(str(error).split()[-1])
+        print(str(error).partition('pip install ')[2][1:8])
 """
     extras = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert extras == ["'forebay[psycopg]'", "'forebay[mysql]'", "'forebay[mongodb]'"]
+    assert extras == ["psycopg", "asyncmy", "pymongo"]
 
 
 @given(st.text("'\"\\$/*-#; \nZ"), st.integers(0, 80), st.sampled_from([POSTGRESQL, MYSQL]))

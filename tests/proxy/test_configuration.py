@@ -9,6 +9,7 @@ from click.testing import CliRunner
 
 from forebay import ConfigError
 from forebay._cli import main
+from forebay._extras import how_to_install
 from forebay._proxy import hba, service, settings
 from forebay._proxy.ini import read_ini
 from forebay._proxy.passwords import Password
@@ -287,4 +288,4 @@ def test_check_prints_the_meaning_and_no_password(read):
 def test_a_missing_extra_is_named(monkeypatch):
     find = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "scramp" else find(name))
-    assert "pip install 'forebay[proxy]'" in CliRunner().invoke(main, ["proxy", "p.ini"]).output
+    assert how_to_install("proxy") in CliRunner().invoke(main, ["proxy", "p.ini"]).output

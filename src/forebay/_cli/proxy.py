@@ -60,8 +60,10 @@ def proxy(
 
     from importlib.util import find_spec
 
+    from forebay._extras import how_to_install
+
     if missing := [name for name in _EXTRA if find_spec(name) is None]:
-        raise click.ClickException(f"the proxy needs {' and '.join(missing)}: pip install 'forebay[proxy]'")
+        raise click.ClickException(f"the proxy needs {', '.join(missing)}: {how_to_install('proxy')}")
 
     import uvloop
     from setproctitle import setproctitle

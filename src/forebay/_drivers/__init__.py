@@ -5,6 +5,7 @@ from importlib import import_module
 
 from forebay._drivers.link import Link
 from forebay._errors import ConfigError
+from forebay._extras import how_to_install, refuse_outdated
 
 # The URL's driver and whether the pool is asynchronous -> our module, its class, and the extra to install.
 _ADAPTERS = {
@@ -38,10 +39,11 @@ def adapter(driver: str, asynchronous: bool) -> type[Link]:
         runtime, pool = ("threads", "Pool") if asynchronous else ("asyncio", "AsyncPool")
         raise ConfigError(f"{driver} works only with {runtime}: use forebay.{pool}, or another driver's URL")
     module, name, extra = _ADAPTERS[driver, asynchronous]
+    refuse_outdated(extra, "pymongo" if module == "mongodb" else module)
     try:
         link_type: type[Link] = getattr(import_module(f"{__name__}.{module}"), name)
     except ImportError as error:
         raise ConfigError(
-            f"this URL needs the {module} driver, which cannot be imported: pip install 'forebay[{extra}]'"
+            f"this URL needs the {module} driver, which cannot be imported: {how_to_install(extra)}"
         ) from error
     return link_type

@@ -16,6 +16,7 @@ from forebay._drivers.mysql_connect import connect_arguments
 from forebay._drivers.postgres import dsn_of, failure_in
 from forebay._errors import ConfigError, Error
 from forebay._examine.secrets import without_secrets
+from forebay._extras import how_to_install
 from forebay._tenancy.urls import Address, Login
 
 Row = dict[str, Any]
@@ -44,7 +45,7 @@ def require_driver(login: Login) -> None:
     """Raises an error that names the extra to install."""
     if login.driver == "asyncpg" and not has("psycopg"):
         raise ConfigError(
-            "this command needs psycopg, even with an asyncpg URL: pip install 'forebay[psycopg]'"
+            f"this command needs psycopg, even with an asyncpg URL: {how_to_install('psycopg')}"
         )
     adapter({"postgresql": "psycopg"}.get(login.family, login.family), False)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from forebay._errors import ConfigError
+from forebay._extras import how_to_install
 from forebay._observe.log import logger
 from forebay._proxy.config import ProxyConfig
 
@@ -16,7 +17,7 @@ def serving_metrics(config: ProxyConfig) -> Iterator[None]:
     try:
         from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
     except ImportError:
-        raise ConfigError("metrics_port needs prometheus-client: pip install 'forebay[prometheus]'") from None
+        raise ConfigError(f"metrics_port needs prometheus-client: {how_to_install('prometheus')}") from None
     from forebay.prometheus import Collector
 
     registry = CollectorRegistry()

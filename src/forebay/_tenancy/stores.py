@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from weakref import WeakSet
 
 from forebay._errors import ConfigError, Unavailable
+from forebay._extras import how_to_install
 
 if TYPE_CHECKING:
     import sqlite3
@@ -74,7 +75,7 @@ def _redis() -> Any:
     try:
         import redis
     except ImportError as missing:
-        raise ConfigError("Redis needs its client: pip install 'forebay[redis]'") from missing
+        raise ConfigError(f"Redis needs its client: {how_to_install('redis')}") from missing
     return redis
 
 

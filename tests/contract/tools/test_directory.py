@@ -226,7 +226,7 @@ def test_mistakes_are_named(monkeypatch):
         forebay.Directory("redis://:hunter2/@127.0.0.1", name="x")
     assert raised.value.__context__ is None
     monkeypatch.setitem(sys.modules, "redis", None)
-    with pytest.raises(forebay.ConfigError, match=r"forebay\[redis\]"):
+    with pytest.raises(forebay.ConfigError, match="pip install 'redis"):
         forebay.Directory("redis://127.0.0.1", name="x")
 
 

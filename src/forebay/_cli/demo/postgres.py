@@ -10,6 +10,7 @@ import click
 from forebay._cli.demo.drivers import Asyncpg, Psycopg
 from forebay._cli.demo.server_url import ServerUrl
 from forebay._cli.demo.site import Connection, Contestant, schema
+from forebay._extras import how_to_install
 
 _SPARE = 5  # connections that the demo leaves to the server's other clients
 _AT_ONCE = 8  # concurrent DROP DATABASE statements share the checkpoint that each forces
@@ -39,9 +40,7 @@ class PostgresSite:
         try:
             self._driver = Asyncpg() if name == "asyncpg" else Psycopg()
         except ImportError:
-            raise click.ClickException(
-                f"this URL needs {name}. Install it with: pip install 'forebay[{name}]'"
-            ) from None
+            raise click.ClickException(f"this URL needs {name}: {how_to_install(name)}") from None
         self.read_order = (
             f"select current_database(), status, amount from orders where id = {self._driver.placeholder}"
         )

@@ -105,7 +105,7 @@ def _fleet_json(fleet: dict[str, Any]) -> dict[str, Any]:
 def show(verdict: Verdict) -> None:
     page, scene = _Page(wording.open_console(stderr=bool(verdict.scene.nothing))), verdict.scene
     if scene.nothing:
-        page.say(scene.nothing)
+        page.console.print(literal(scene.nothing), soft_wrap=True)  # it may end in a command to paste
     if scene.fleet and scene.fleet.members:
         page.section(wording.fleet_summary(scene.fleet))
         for line in wording.fleet_members(scene.fleet, min(page.width, 72), _MEMBERS_SHOWN):
