@@ -5,10 +5,14 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from forebay._public import *  # noqa: F403
+
+    __version__: str
 else:
     # The names load together at the first use of one, so that a command starts without the pool.
 
     def __getattr__(name):
+        if name == "__version__":
+            return _import_module("importlib.metadata").version("forebay")
         if name == "__all__" or not name.startswith("_"):
             public = _import_module("forebay._public")
             globals().update({each: getattr(public, each) for each in ("__all__", *public.__all__)})

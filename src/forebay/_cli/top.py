@@ -18,7 +18,7 @@ def top(
     fleet_name: str | None,
     timeout: float,
 ) -> None:
-    """Watch this machine's pools live: use, waits, tenants, call sites and holders.
+    """Watch pools live: use, waits, tenants, call sites and holders.
 
     The arrow keys, j and k choose a pool, the space bar pauses, and q quits.
     """

@@ -148,7 +148,7 @@ def held_outside_database(evidence: Evidence) -> Iterator[Verdict]:
             "held-outside-database",
             f"{at(site, route)} holds a connection for {duration(hold)} on average, "
             f"{duration(in_database)} of it "
-            f"in the database{_spent_at(line)}. At that, {size} connections serve {rate(size / hold)}.",
+            f"in the database{_spent_at(line)}. {_ceiling(size, hold)}",
             f"Move {f'the call at {line}' if line else 'the other work'} out of the block. "
             f"The same connections could then serve up to {rate(cured)}.",
             "One transaction may become two, with a state between them to reconcile after a crash.",
@@ -176,7 +176,7 @@ def slow_queries(evidence: Evidence) -> Iterator[Verdict]:
         Finding(
             "slow-queries",
             f"{at(site, route)} spends {duration(in_database)} in the database on average, of a hold of "
-            f"{duration(hold)}. At that, {size} connections serve {rate(size / hold)}.",
+            f"{duration(hold)}. {_ceiling(size, hold)}",
             "Read the plans and lock waits of the statements there. "
             f"At 10 ms a lease, the same connections would serve {rate(size / 0.01)}. "
             f"Do not enlarge the pool: more slow statements at once slow each other.{evidence.lane_advice()}",
@@ -215,6 +215,11 @@ def _figures(evidence: Evidence, share: float, hold: float, in_database: float) 
         "ceiling": ceiling,
         **evidence.suffering(),
     }
+
+
+def _ceiling(size: int, hold: float) -> str:
+    serve = "1 connection serves" if size == 1 else f"{size} connections serve"
+    return f"At that, {serve} {rate(size / hold)}."
 
 
 def _spent_at(line: str | None) -> str:

@@ -41,6 +41,16 @@ class BaseLease:
         "token", "handle", "engine", "slot", "link",
     )  # fmt: skip
 
+    if not TYPE_CHECKING:
+        # A property, since `__getattr__` would slow every attribute of the checkout path.
+        @property
+        def execute(self):
+            raise AttributeError(
+                "this is a lease, and its block gets the connection: `with pool.connection() as conn:`"
+            )
+
+        cursor = execute
+
     # Set by `BasePool.connection`, which spares every checkout the call of an `__init__`:
     pool: BasePool
     tenant: Any

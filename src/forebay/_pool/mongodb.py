@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from forebay._pool.lease import BaseLease
 
 _FLOOR = 2
+_NOT_MONGODB = "provision() is for MongoDB; create other databases with their own tools"
 
 
 class MongoNeeds:
@@ -79,6 +80,9 @@ def _check_tenants_room(settings: Settings) -> None:
 
 async def provision(lease: Any, *, asynchronous: bool) -> None:
     """Create the tenant's database, through a lease that does not ask whether it exists."""
+    template = lease.pool._config.source.template
+    if template is not None and template.address.login.family != "mongodb":
+        raise ConfigError(_NOT_MONGODB)
     if lease.route is None:
         engine = lease.pool._running()
         check_name(lease.tenant)
@@ -99,5 +103,5 @@ async def provision(lease: Any, *, asynchronous: bool) -> None:
 async def _create(lease: BaseLease) -> None:
     create = getattr(lease.link, "provision", None)
     if create is None:
-        raise ConfigError("provision() is for MongoDB; create other databases with their own tools")
+        raise ConfigError(_NOT_MONGODB)
     await create(lease.handle)

@@ -30,7 +30,7 @@ class ScopedName(str):
 
 def name_of(tenant: object) -> str:
     if tenant is None:
-        raise NoTenant('this pool has tenants: pass one, or name it with `with forebay.tenant("...")`')
+        raise NoTenant('this pool has tenants: pass `tenant=`, or name one with `with forebay.tenant("...")`')
     if isinstance(tenant, str):
         return str.__str__(tenant)
     if isinstance(tenant, int | UUID) and not isinstance(tenant, bool):
@@ -83,6 +83,13 @@ class tenant:
                 continue
             self._tokens.remove(token)
             return
+
+    # So that it can share one `async with` with a lease.
+    async def __aenter__(self) -> str | None:
+        return self.__enter__()
+
+    async def __aexit__(self, *_: object) -> None:
+        self.__exit__()
 
 
 def carry(function: Callable[P, T]) -> Callable[P, T]:

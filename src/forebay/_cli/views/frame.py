@@ -45,7 +45,7 @@ def _pool_row(patient: Patient, chosen: bool) -> tuple[object, ...]:
     return (
         ("> " if chosen else "  ") + patient.application.title,
         report.name,
-        f"{report.gauges.in_use}/{report.budget}",
+        f"{report.gauges.in_use}/{wording.budget(report)}",
         report.gauges.waiting,
         span(report.recent.wait.quantile(0.99)),
         report.gauges.idle,
@@ -107,7 +107,7 @@ def _flowed(parts: Sequence[str], width: int, style: str = "") -> list[Text]:
 
 def _meter(report: Report, width: int) -> Text:
     now = report.gauges
-    whole = max(report.budget, now.in_use + now.idle, 1)
+    whole = max(wording.budget(report), now.in_use + now.idle, 1)
     used, opened = (ceil(width * count / whole) for count in (now.in_use, now.in_use + now.idle))
     return Text.assemble(
         ("█" * used, "red" if now.waiting else "green"),

@@ -22,11 +22,16 @@ def open_console(*, stderr: bool = False) -> Console:
     return Console(markup=False, emoji=False, highlight=False, stderr=stderr)
 
 
+def budget(report: Report) -> int:
+    """What the merged pools may hold together. In a fleet, each one's own limit may be the whole fleet's."""
+    return min(report.budget, report.limits.fleet or report.budget)
+
+
 def use_now(report: Report) -> str:
     now = report.gauges
     extras = {"at the gate": now.waiting_at_gate, "opening": now.opening, "closing": now.closing}
     return (
-        f"{now.in_use:,} of {report.budget:,} in use, {now.idle:,} idle, {now.waiting:,} waiting"
+        f"{now.in_use:,} of {budget(report):,} in use, {now.idle:,} idle, {now.waiting:,} waiting"
         + "".join(f", {count:,} {label}" for label, count in extras.items() if count)
     )
 
