@@ -6,9 +6,11 @@ from uuid import uuid4
 
 import pytest
 import redis
+from click.testing import CliRunner
 
 import forebay
 import testbed
+from forebay._cli import main
 from forebay._fleet import survey
 from forebay._fleet.records import Post, Timing, Usage
 from testbed import eventually
@@ -214,6 +216,46 @@ def test_the_local_directory_is_private(database, pool_of, local, tmp_path, capl
     directory.chmod(0o777)
     gets_nothing(pool_of(db, hasty(local, 2)), 0.02)
     eventually(lambda: "not a directory of this user's alone" in caplog.text, SOON)
+
+
+DAMAGE = {
+    "empty": lambda table: b"",
+    "other json": lambda table: b"{}",
+    "cut short": lambda table: table[:-9],
+    "a figure changed": lambda table: table.replace(b'"host",1,4', b'"host",1,"4"'),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_a_damaged_local_table_is_named_and_replaced_and_grants_nothing_twice(
+    damage, local, tmp_path, stack, caplog
+):
+    fleet = hasty(local, 4, HASTY._replace(grace=3600))
+    holder, newcomer = (stack.enter_context(closing(fleet._connect(name))) for name in "ab")
+    grant = holder.exchange(POST)
+    assert grant.share == 4
+    (table,) = tmp_path.glob("*/*/table")
+    table.write_bytes(damage(table.read_bytes()))
+
+    result = CliRunner().invoke(main, ["doctor", "--fleet", local], catch_exceptions=False)
+    assert result.exit_code == 2
+    assert f"the fleet's table is damaged: {table}" in result.stderr
+
+    reply = newcomer.exchange(POST)
+    assert (reply.share, reply.summary.recovering) == (0, True)
+    assert f"{table} was damaged, and has been replaced" in caplog.text
+    holding_all = POST._replace(share=4, held=4, epoch=grant.epoch, serial=grant.serial, fleet_held=4)
+    assert not holder.exchange(holding_all).summary.recovering
+    assert newcomer.exchange(POST).share == 0
+    assert survey(fleet).held == 4
+
+
+def test_a_local_fleet_starts_after_a_power_cut(database, pool_of, local, tmp_path):
+    fleet = hasty(local, 1, HASTY._replace(grace=0.1))
+    with closing(fleet._connect("a")) as before:
+        before.exchange(POST)
+    next(tmp_path.glob("*/*/table")).write_bytes(bytes(512))
+    assert pool_of(database(1), fleet).fetchone("select 1") == (1,)
 
 
 def test_members_come_back_when_the_local_directory_is_removed(database, pool_of, local, tmp_path):

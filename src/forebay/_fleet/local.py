@@ -20,12 +20,14 @@ from time import monotonic
 from typing import Any
 from urllib.parse import unquote
 from uuid import uuid4
+from zlib import crc32
 
 from forebay._errors import ConfigError, Unavailable
 from forebay._fleet.descriptors import drain, readable
 from forebay._fleet.ledger import Ledger
 from forebay._fleet.records import FORMAT, Post, Reply, Seen, Summary, Table, Timing, dump
 from forebay._observe.channel_places import private_directory
+from forebay._observe.log import logger
 from forebay._tenancy.stores import PerProcess
 
 _PATIENCE = 1.0
@@ -39,6 +41,10 @@ class LocalPlace:
         if not url.startswith("file:///"):
             raise ConfigError("write a fleet's directory with three slashes, as in file:///run/shop")
         self.parent = Path(unquote(url.removeprefix("file://")))
+
+
+class _Damaged(Unavailable):
+    """The table is not as a member wrote it, as after a power cut."""
 
 
 class _Locks:
@@ -115,34 +121,18 @@ class LocalCoordinator:
         self._name = f"fleet-{FORMAT}-{sha256(key.encode()).hexdigest()[:16]}"
         # The kernel knows who is alive, and the files outlive every process: nothing needs waiting out.
         self._timing = timing._replace(grace=0.0, gone=0.0, gone_when_needed=0.0)
+        self._grace_after_damage = timing.grace
         self._directory = Path()
         self._locks: _Locks | None = None
         self._news = -1
         self._probe_at = 0.0
 
     def exchange(self, post: Post) -> Reply:
-        with self._opened() as locks:
-            locks.keep(self._member)
-            self._listen()
-            own_post = post._replace(lease=inf, mark="")  # its lock says whether it lives
-            dead = self._dead(locks) if monotonic() >= self._probe_at else []
-            with locks.guarding():
-                state = self._read()
-                now = state["clock"] = _now(state)
-                state["at"] = monotonic()
-                members = _members(state, dead) | {self._member: Seen(own_post, now)}
-                ledger = Ledger.load(state["ledger"])
-                deal = ledger.deal(members, now, self._timing)
-                state["members"] = {name: members[name] for name in ledger.accounts}
-                state["ledger"], state["summary"] = ledger.dump(), deal.summary
-                self._write("table", dump(state))
-            for name in deal.dropped:
-                self._remove_files(name)
-        self._wake([name for name in deal.granted if name != self._member])
-        own = ledger.accounts.get(self._member)
-        serial, share = (own.serial, own.share) if own else (0, 0)
-        question = state["question"] if now - state["asked_at"] < _QUESTION_LASTS else ""
-        return Reply(ledger.epoch, serial, share, deal.summary, deal.due - now, question)
+        try:
+            return self._exchange(post)
+        except _Damaged:
+            self._replace_damaged_table()
+        return self._exchange(post)
 
     def wait(self, seconds: float, bell: int) -> bool:
         if self._news not in readable([bell, *self.descriptors()], seconds):
@@ -162,7 +152,7 @@ class LocalCoordinator:
     def ask(self, question: str, members: list[str]) -> None:
         with self._opened() as locks, locks.guarding():
             state = self._read()
-            self._write("table", dump(state | {"question": question, "asked_at": _now(state)}))
+            self._store(state | {"question": question, "asked_at": _now(state)})
         self._wake(members)
 
     def answers(self, question: str) -> dict[str, str]:
@@ -184,6 +174,43 @@ class LocalCoordinator:
         if self._locks is not None:
             self._locks.release(self._member)
 
+    def _exchange(self, post: Post) -> Reply:
+        with self._opened() as locks:
+            locks.keep(self._member)
+            self._listen()
+            own_post = post._replace(lease=inf, mark="")  # its lock says whether it lives
+            dead = self._dead(locks) if monotonic() >= self._probe_at else []
+            with locks.guarding():
+                state = self._read()
+                now = state["clock"] = _now(state)
+                state["at"] = monotonic()
+                members = _members(state, dead) | {self._member: Seen(own_post, now)}
+                ledger = Ledger.load(state["ledger"])
+                deal = ledger.deal(members, now, self._timing)
+                state["members"] = {name: members[name] for name in ledger.accounts}
+                state["ledger"], state["summary"] = ledger.dump(), deal.summary
+                self._store(state)
+            for name in deal.dropped:
+                self._remove_files(name)
+        self._wake([name for name in deal.granted if name != self._member])
+        own = ledger.accounts.get(self._member)
+        serial, share = (own.serial, own.share) if own else (0, 0)
+        question = state["question"] if now - state["asked_at"] < _QUESTION_LASTS else ""
+        return Reply(ledger.epoch, serial, share, deal.summary, deal.due - now, question)
+
+    def _replace_damaged_table(self) -> None:
+        """Who holds what is lost with it, so the new epoch begins only when holders have had time to post."""
+        with self._opened() as locks, locks.guarding():
+            with suppress(_Damaged):
+                self._read()
+                return  # another member was first
+            self._store(_new_state(clock=-self._grace_after_damage))
+        logger.warning(
+            "the fleet's table %s was damaged, and has been replaced; holders have %g s to register again",
+            self._directory / "table",
+            self._grace_after_damage,
+        )
+
     @contextmanager
     def _opened(self) -> Iterator[_Locks]:
         try:
@@ -201,13 +228,21 @@ class LocalCoordinator:
         return [name for name in self._read()["members"] if not locks.is_kept(name)]
 
     def _read(self) -> dict[str, Any]:
+        path = self._directory / "table"
         try:
-            state: dict[str, Any] = json.loads((self._directory / "table").read_bytes())
-        except (FileNotFoundError, ValueError):  # a power cut can leave it empty, and leaves no members
-            ledger = Ledger(uuid4().hex).dump()
-            state = {"ledger": ledger, "members": {}, "summary": (), "clock": 0.0, "at": monotonic()}
-            state |= {"question": "", "asked_at": 0.0}
+            checksum, _, content = path.read_bytes().partition(b"\n")
+        except FileNotFoundError:
+            return _new_state(clock=0.0)
+        if checksum != b"%d" % crc32(content) or not content:
+            raise _Damaged(
+                f"the fleet's table is damaged: {path} will be replaced by the next member to post"
+            )
+        state: dict[str, Any] = json.loads(content)
         return state
+
+    def _store(self, state: dict[str, Any]) -> None:
+        content = dump(state)
+        self._write("table", f"{crc32(content.encode())}\n{content}")
 
     def _write(self, name: str, text: str) -> None:
         draft = self._directory / f"{name}.draft"
@@ -234,6 +269,18 @@ class LocalCoordinator:
     def _remove_files(self, member: str) -> None:
         for kind in ("news", "answer", "answer.draft"):
             (self._directory / f"{member}.{kind}").unlink(missing_ok=True)
+
+
+def _new_state(clock: float) -> dict[str, Any]:
+    return {
+        "ledger": Ledger(uuid4().hex).dump(),
+        "members": {},
+        "summary": (),
+        "clock": clock,
+        "at": monotonic(),
+        "question": "",
+        "asked_at": 0.0,
+    }
 
 
 def _now(state: dict[str, Any]) -> float:
