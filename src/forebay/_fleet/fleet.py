@@ -11,6 +11,7 @@ from forebay._fleet.local import LocalCoordinator, LocalPlace
 from forebay._fleet.primary import RedisPlace
 from forebay._fleet.records import FORMAT, Coordinator, Timing
 from forebay._fleet.redis import RedisCoordinator
+from forebay._fleet.sharing import LEAST_WEIGHT, MOST_WEIGHT
 from forebay._settings import FLEET_ARGUMENTS, _count, _from_text
 from forebay._tenancy.stores import namespace
 
@@ -48,7 +49,7 @@ class Fleet:
             raise ConfigError(f"the fleet's name is longer than {_LONGEST_NAME} characters; shorten it")
         self.max_connections = max_connections
         self.name = name
-        self.weight = None if weight is None else _number("weight", weight, 0.001, 1000)
+        self.weight = None if weight is None else _number("weight", weight, LEAST_WEIGHT, MOST_WEIGHT)
         self.lease = _number("lease", lease, 3, 2_000_000)
         if url is not None and not isinstance(url, str):
             raise ConfigError("a fleet's first argument is a URL, as in Fleet(url, max_connections=90)")

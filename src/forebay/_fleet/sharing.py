@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from forebay._fleet.records import Usage
 
+PROFILE_WEIGHTS = {"api": 1.0, "worker": 0.5}  # of a member that was given none
+LEAST_WEIGHT, MOST_WEIGHT = 0.001, 1000
+
 
 class Bid(NamedTuple):
     usage: Usage

@@ -120,8 +120,7 @@ def proxy_advice(plan: Plan, recommended: list[Size]) -> ProxyAdvice:
     if spare < 1 or not recommended:
         return ProxyAdvice(False, "Fixed uses and fleet budgets alone fill the server: lower those.")
     if all(size.recommended and size.recommended >= (size.needed or 2) for size in recommended):
-        tenants = 1 if plan.tenants_share_sockets else plan.tenants.count or 1
-        price = any((size.recommended or 0) < min(tenants, size.now) for size in recommended)
+        price = any((size.recommended or 0) < min(plan.endpoints, size.now) for size in recommended)
         colder = " They keep fewer tenants connected, so more requests will wait for a connect." * price
         return ProxyAdvice(False, f"Smaller pools, as recommended, are enough.{colder}")
     if all(each.pool in (FOREBAY, WINDOW) for each in _direct(plan)):
@@ -159,7 +158,7 @@ def remarks(plan: Plan, predictions: list[Prediction]) -> list[str]:
             )
     for fleet in plan.fleets:
         members = [each for each in plan.services if each.fleet == fleet.name]
-        least = sum(_peak_processes(plan, each) * plan.least(each) for each in members)
+        least = sum(_peak_processes(plan, each) * plan.least_share(each) for each in members)
         if least > fleet.max_connections:
             found.append(
                 f"At the peak the processes of {fleet.name} need {figure(least)} sockets to serve at once,"
@@ -167,8 +166,7 @@ def remarks(plan: Plan, predictions: list[Prediction]) -> list[str]:
                 " a proxy serves better."
             )
     for service in plan.services:
-        several = (plan.tenants.count or 1) > 1 and not plan.tenants_share_sockets
-        if several and "per_tenant" in service.library.keys and not service.per_tenant:
+        if plan.endpoints > 1 and "per_tenant" in service.library.keys and not service.per_tenant:
             found.append(
                 f"{service.name} is counted as one pool, which reaches one tenant's database or login."
                 " If it keeps a pool for each tenant, set per_tenant = true."

@@ -113,9 +113,9 @@ def ceiling(plan: Plan, service: Service) -> Ceiling:
         clients = (tenants or 1) if service.per_tenant else 1
         extra = overflow(service)
         pooled = clients * (size + extra)
-        working = f"{service.library.calls_size} {figure(size)}" + f" + {figure(extra)} overflow" * bool(
-            extra
-        )
+        working = f"{service.library.calls_size} {figure(size)}"
+        if extra:
+            working += f" + {figure(extra)} overflow"
         if service.per_tenant:
             working = f"{plural(clients, 'tenant')} {TIMES} ({working})"
     if each := plan.database.monitors:
@@ -134,7 +134,7 @@ def sockets(plan: Plan, service: Service) -> Scale:
 
 
 def proxy_ceiling(plan: Plan, proxy: Proxy) -> tuple[float, str]:
-    pools = 1 if plan.tenants_share_sockets else plan.tenants.count or 1
+    pools = plan.endpoints
     if proxy.kind == FOREBAY and proxy.budget <= pools * proxy.per_database:
         return proxy.budget, f"a budget of {figure(proxy.budget)}"
     working = f"{plural(pools, 'pool')} of {proxy.per_database}"
@@ -165,7 +165,7 @@ def _proxy_part(plan: Plan, proxy: Proxy) -> Part:
     most = Scale(proxy.replicas, proxy.replicas, proxy.replicas + proxy.surge.of(proxy.replicas)).times(each)
     clients = clients_of(plan, proxy)
     # A server connection outlives its client, so only a single pool is also bounded by its clients.
-    if plan.tenants_share_sockets or (plan.tenants.count or 1) == 1:
+    if plan.endpoints == 1:
         most = Scale(*map(min, astuple(most), astuple(clients)))
     working += f" {TIMES} {plural(proxy.replicas, 'replica')}, for up to {figure(clients.deploying)} clients"
     return Part(proxy.name, "proxy", most, f"a proxy with {working}")

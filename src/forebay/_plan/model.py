@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import MISSING, dataclass, field
 from typing import Any
 
+from forebay._fleet.sharing import LEAST_WEIGHT, MOST_WEIGHT, PROFILE_WEIGHTS
 from forebay._plan import values
 from forebay._plan.libraries import FOREBAY, LIBRARIES, Library, kind_of_pool
 from forebay._plan.values import Surge, amount, count, one_of, seconds
@@ -70,11 +71,11 @@ class Service:
     base: int | None = key(count(1, 10_000))
     floor: int | None = key(count(1, 10_000))
     max_per_tenant: int | None = key(count())
-    profile: str = key(one_of("api", "worker"), "api")
+    profile: str = key(one_of(*PROFILE_WEIGHTS), "api")
     acquire_timeout: float | None = key(seconds())
     idle_timeout: float | None = key(seconds())
     fleet: str | None = key(values.name)
-    weight: float | None = key(amount(0.001, 1000))
+    weight: float | None = key(amount(LEAST_WEIGHT, MOST_WEIGHT))
     proxy: str | None = key(values.name)
     rate: float | None = key(_RATE)
     hold: float | None = key(seconds())
@@ -213,7 +214,12 @@ class Plan:
         layout = self.tenants.layout
         return layout != "login" and (layout != "database" or self.database.engine != "postgresql")
 
-    def least(self, service: Service) -> int:
+    @property
+    def endpoints(self) -> int:
+        """How many sets of sockets the tenants need, of which none can stand in for another."""
+        return 1 if self.tenants_share_sockets else self.tenants.count or 1
+
+    def least_share(self, service: Service) -> int:
         """The fewest sockets with which a forebay pool serves a request, as in docs/fleet.md."""
         return (1 + bool(service.central)) * (1 + bool(self.database.monitors))
 

@@ -9,7 +9,7 @@ from statistics import fmean, median
 
 from forebay._core import Limits, Route
 from forebay._fleet.records import Usage
-from forebay._fleet.sharing import Bid, divide
+from forebay._fleet.sharing import PROFILE_WEIGHTS, Bid, divide
 from forebay._observe.regime import regime
 from forebay._plan import demand
 from forebay._plan.libraries import FOREBAY, WINDOW
@@ -26,6 +26,7 @@ from forebay._tenancy.mongodb import MONITORS
 ASSUMED_HOLD = 0.005
 _CONNECT_CPU = 0.012  # PostgreSQL's, with SCRAM
 _USUAL_IDLE_TIMEOUT = 300.0
+_PGBOUNCER_WAIT, _PGBOUNCER_IDLE = 120, 600  # its query_wait_timeout and server_idle_timeout
 _MOST_SLOTS = 10_000  # stands in for a pool without a limit
 
 
@@ -102,10 +103,11 @@ def subject_of(plan: Plan, service: Service) -> Subject:
         return replace(subject, notes=(note, *subject.notes))
     sockets, _ = demand.proxy_ceiling(plan, proxy)
     shared = plan.tenants_share_sockets
-    tenants = 1 if shared else plan.tenants.count or 1
-    window, size = min(sockets, tenants), min(proxy.per_database, sockets)
+    window, size = min(sockets, plan.endpoints), min(proxy.per_database, sockets)
     # Under a cap that binds, PgBouncer's pools shrink to what their tenants use, which is mostly one socket.
-    rules = WindowRules(window, lambda _: size, shared, timeout=120, connection_idle=600)
+    rules = WindowRules(
+        window, lambda _: size, shared, timeout=_PGBOUNCER_WAIT, connection_idle=_PGBOUNCER_IDLE
+    )
     notes = (note, "PgBouncer is modelled as an LRU of pools, so near its cap the waits are too low.")
     return Subject(
         "an LRU model",
@@ -114,7 +116,7 @@ def subject_of(plan: Plan, service: Service) -> Subject:
         sockets,
         window,
         not shared,
-        600,
+        _PGBOUNCER_IDLE,
         lambda world, weight: WindowPool(world, weight, rules),
         notes,
     )
@@ -136,8 +138,8 @@ def _fleet_share(plan: Plan, fleet: Fleet, service: Service) -> int:
     processes = [each for each in members for _ in range(each.replicas * each.processes)]
     bids = [
         Bid(
-            Usage(least=plan.least(each), demand=int(demand.pool_size(each))),
-            each.weight or (0.5 if each.profile == "worker" else 1.0),
+            Usage(least=plan.least_share(each), demand=int(demand.pool_size(each))),
+            each.weight or PROFILE_WEIGHTS[each.profile],
         )
         for each in processes
     ]
