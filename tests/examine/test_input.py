@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import forebay
 import testbed
 from forebay._examine import examine
-from forebay._examine.secrets import shape_of, without_secrets
+from forebay._examine.redaction import shape_of, without_secrets
 from forebay._sql import MYSQL, POSTGRESQL
 from forebay._tenancy.urls import parse
 

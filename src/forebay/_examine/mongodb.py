@@ -7,8 +7,8 @@ from urllib.parse import quote, urlencode
 
 from forebay._examine.limits import Limit
 from forebay._examine.pressure import add_churn, add_limits, add_refusals
+from forebay._examine.redaction import without_secrets
 from forebay._examine.report import Examination, Table, Unseen
-from forebay._examine.secrets import without_secrets
 from forebay._examine.sessions import ACTIVE, IDLE, IDLE_IN_TRANSACTION, Session, add_census, add_stalls
 from forebay._examine.visit import DOCTOR, PATIENCE, Row, ServerError, described, password_of
 from forebay._tenancy.mongodb import MONITORS, without_pool_sizes

@@ -6,10 +6,11 @@ from contextlib import closing
 
 from forebay._examine.limits import Limit, limits_of
 from forebay._examine.pressure import add_churn, add_limits, add_refusals
+from forebay._examine.redaction import shape_of, without_secrets
 from forebay._examine.report import Advice, Examination, Unseen
-from forebay._examine.secrets import shape_of, without_secrets
 from forebay._examine.sessions import (
     ACTIVE,
+    ADVISED_TIMEOUTS,
     IDLE,
     IDLE_IN_TRANSACTION,
     Session,
@@ -170,14 +171,18 @@ def _others_limits(reader: _Reader, sessions: list[Session], own: str) -> list[L
 
 
 def _add_timeouts(found: Examination, variables: dict[str, str], scope: str) -> None:
-    wanted = {"max_execution_time": 15000, "max_statement_time": 15, "idle_transaction_timeout": 30}
+    wanted = {
+        "max_execution_time": ADVISED_TIMEOUTS.statement * 1000,
+        "max_statement_time": ADVISED_TIMEOUTS.statement,
+        "idle_transaction_timeout": ADVISED_TIMEOUTS.idle_in_transaction,
+    }
     missing = {name: value for name, value in wanted.items() if float(variables.get(name, 1)) == 0}
     if float(variables["lock_wait_timeout"]) >= _DAY:
-        missing["lock_wait_timeout"] = 3
+        missing["lock_wait_timeout"] = ADVISED_TIMEOUTS.lock
     if missing:
         summary = (
             "The server sets no bound on some waits, so a stuck statement keeps its connection and its locks."
             " These lines apply to every new session: migrations and backups must then raise their own."
         )
-        lines = tuple(f"SET {scope} {name} = {value};" for name, value in missing.items())
+        lines = tuple(f"SET {scope} {name} = {value:g};" for name, value in missing.items())
         found.advice.append(Advice(summary, lines))

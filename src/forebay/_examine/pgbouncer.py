@@ -7,8 +7,8 @@ from typing import NamedTuple, Self
 
 from forebay._examine.limits import Limit
 from forebay._examine.pressure import add_limits
+from forebay._examine.redaction import without_secrets
 from forebay._examine.report import Cell, Examination, Table
-from forebay._examine.secrets import without_secrets
 from forebay._examine.visit import DOCTOR, PostgresVisit, Row, ServerError, ServerFull
 from forebay._observe.evidence import counted
 from forebay._observe.finding import Finding
@@ -16,7 +16,8 @@ from forebay._tenancy.urls import Address
 
 CONSOLE = "pgbouncer"
 
-LONG_WAIT = 0.1
+LONG_WAIT = 0.1  # in a queue that is there at both readings
+_LONG_WAIT_IN_A_BURST = 1.0
 _SLOW_TRANSACTION = 0.5
 _MOSTLY_OUTSIDE = 0.6  # of a transaction's time
 _SHORT_PAUSE = 0.02  # round trips alone can leave this much between statements
@@ -74,7 +75,7 @@ def examine(address: Address, seconds: float) -> Examination:
     findings: dict[str, Finding] = {}
     for pool in pools[:_MOST_JUDGED]:
         # A burst is what a pooler is for: the queue must be there at both readings, or be old.
-        if _wait(pool) >= (LONG_WAIT if _key(pool) in queued else max(1.0, LONG_WAIT)):
+        if _wait(pool) >= (LONG_WAIT if _key(pool) in queued else _LONG_WAIT_IN_A_BURST):
             name = pool["database"]
             work = _Work.of(earlier.get(name, {}), later.get(name, {}), in_use[name] * elapsed)
             finding = _why_waiting(pool, databases.get(name, {}), work, _shared_cap(pool, pools, config))

@@ -6,8 +6,8 @@ from contextlib import closing
 from forebay._examine import postgres_roles
 from forebay._examine.limits import POSTGRES_CLIENTS, limits_of
 from forebay._examine.pressure import add_churn, add_limits
+from forebay._examine.redaction import shape_of, without_secrets
 from forebay._examine.report import Examination, Unseen
-from forebay._examine.secrets import shape_of, without_secrets
 from forebay._examine.sessions import (
     ACTIVE,
     HIDDEN,

@@ -4,13 +4,16 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from forebay._examine.report import MOST_ROWS, Advice, Examination, Unseen
-from forebay._examine.sessions import Session
+from forebay._examine.sessions import ADVISED_TIMEOUTS, Session
 from forebay._examine.visit import Visit
 from forebay._observe.evidence import counted
 from forebay._sql import POSTGRESQL
 
-# The pool's own defaults.
-_TIMEOUTS = {"statement_timeout": "15s", "idle_in_transaction_session_timeout": "30s", "lock_timeout": "3s"}
+_TIMEOUTS = {
+    "statement_timeout": ADVISED_TIMEOUTS.statement,
+    "idle_in_transaction_session_timeout": ADVISED_TIMEOUTS.idle_in_transaction,
+    "lock_timeout": ADVISED_TIMEOUTS.lock,
+}
 _SERVER_WIDE = ("default", "environment variable", "configuration file", "command line", "global")
 
 _ROLES = """
@@ -92,7 +95,7 @@ def _lines(role: str, used: set[str], name: str, scopes: set[Scope], by_database
     if {(role, None), (None, None)} & scopes:
         return
     bare = sorted(database for database in used if not {(role, database), (None, database)} & scopes)
-    setting = f"SET {name} = '{_TIMEOUTS[name]}';"
+    setting = f"SET {name} = '{_TIMEOUTS[name]:g}s';"
     if by_database:  # a setting on the role alone would override that of a database
         for database in bare[:MOST_ROWS]:
             yield f"ALTER ROLE {quoted(role)} IN DATABASE {quoted(database)} {setting}"

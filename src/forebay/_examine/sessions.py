@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from forebay._examine.report import Advice, Cell, Examination, Table
 from forebay._observe.evidence import counted
 from forebay._observe.finding import Finding
+from forebay._settings import resolve
 
 ACTIVE, IDLE, IDLE_IN_TRANSACTION, HIDDEN = "active", "idle", "idle in transaction", "hidden"
 _STATES = (ACTIVE, IDLE, IDLE_IN_TRANSACTION, HIDDEN)
@@ -17,6 +18,9 @@ LONG_IDLE = 10.0
 LONG_STATEMENT = 5.0
 LONG_BLOCK = 1.0
 MANY_SLOW = 3  # fewer may be a report or a backup
+
+# The pool's own defaults, for a server or a role that has none.
+ADVISED_TIMEOUTS = resolve({}, {}, tenants=False, central=False).timeouts(background=False)
 
 
 @dataclass(frozen=True, slots=True)

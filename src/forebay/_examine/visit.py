@@ -15,7 +15,7 @@ from forebay._drivers import adapter, mysql_codes
 from forebay._drivers.mysql_connect import connect_arguments
 from forebay._drivers.postgres import dsn_of, failure_in
 from forebay._errors import ConfigError, Error
-from forebay._examine.secrets import without_secrets
+from forebay._examine.redaction import without_secrets
 from forebay._extras import how_to_install
 from forebay._tenancy.urls import Address, Login
 
