@@ -74,8 +74,9 @@ def proxy(
     from forebay._cli.text import printable
     from forebay._errors import ConfigError
     from forebay._proxy import service
+    from forebay._proxy.assembly import read_overrides
     from forebay._proxy.config import ProxyConfig
-    from forebay._proxy.ini import read_ini, read_overrides
+    from forebay._proxy.ini import read_ini
     from forebay._proxy.summary import summary
     from forebay._proxy.url import from_url
 

@@ -195,7 +195,7 @@ class Login:
         destination = service.accounts.destination(database, self.user, password)
         parameters = self._session_parameters(database)
         on_close = service.census.enter(self.user, self.database, most, str(self))
-        self.channel.send(wire.authentication(0))
+        self.channel.send(wire.authentication(wire.AUTH_OK))
         service.relay.adopt(
             self.channel.transport, destination, self.user, parameters, bytes(self.channel.buffer), on_close
         )

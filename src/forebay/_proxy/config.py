@@ -18,6 +18,7 @@ AuthType = Literal["scram-sha-256", "md5", "plain", "cert", "hba", "trust", "any
 CONSOLE = "pgbouncer"
 FALLBACK = "*"
 LONGEST_NAME = 63  # in bytes; PostgreSQL cuts longer names, so that two could mean the same
+_RULES = Rules()
 AUTH_QUERY = (
     "SELECT rolname, CASE WHEN rolvaliduntil < pg_catalog.now() THEN NULL ELSE rolpassword END "
     "FROM pg_catalog.pg_authid WHERE rolname = $1 AND rolcanlogin"
@@ -94,7 +95,7 @@ class ProxyConfig:
     metrics_addr: str = "127.0.0.1"
     metrics_port: int = 0
     shutdown_timeout: float = 30
-    client_stall_timeout: float = 10
+    client_stall_timeout: float = _RULES.client_stall_timeout
     server_channel_binding: ChannelBinding = "prefer"
 
     listen_addr: tuple[str, ...] = ()
@@ -137,8 +138,8 @@ class ProxyConfig:
     max_client_conn: int = 100
     max_db_client_connections: int = 0
     max_user_client_connections: int = 0
-    max_packet_size: int = 2**31 - 1
-    max_prepared_statements: int = 200
+    max_packet_size: int = _RULES.max_packet_size
+    max_prepared_statements: int = _RULES.max_prepared_statements
     ignore_startup_parameters: tuple[str, ...] = ()
     application_name_add_host: bool = False
     disable_pqexec: bool = False
@@ -149,7 +150,7 @@ class ProxyConfig:
     client_login_timeout: float = 60
     client_idle_timeout: float = 0
     query_timeout: float = 0
-    query_wait_timeout: float = 120
+    query_wait_timeout: float = _RULES.query_wait_timeout
     idle_transaction_timeout: float = 0
     transaction_timeout: float = 0
 
@@ -194,8 +195,8 @@ class ProxyConfig:
 
     def rules(self) -> Rules:
         given = {rule.name: getattr(self, rule.name) for rule in fields(Rules) if hasattr(self, rule.name)}
-        given["max_prepared_statements"] = self.max_prepared_statements or ProxyConfig.max_prepared_statements
-        given["max_packet_size"] = self.max_packet_size or ProxyConfig.max_packet_size
+        given["max_prepared_statements"] = self.max_prepared_statements or _RULES.max_prepared_statements
+        given["max_packet_size"] = self.max_packet_size or _RULES.max_packet_size
         return Rules(**given, reuse_servers=self.server_lifetime > 0)
 
     @contextmanager

@@ -92,7 +92,7 @@ class Session:
     async def run(self) -> None:
         channel = self._channel
         status = b"".join(wire.parameter_status(*pair) for pair in _PARAMETERS.items())
-        channel.send(wire.authentication(0) + status + wire.message(b"K", bytes(8)) + wire.READY)
+        channel.send(wire.authentication(wire.AUTH_OK) + status + wire.message(b"K", bytes(8)) + wire.READY)
         try:
             while (message := await channel.message())[0] != b"X" and channel.is_open:
                 self.requested_at = monotonic()
@@ -157,8 +157,7 @@ class Session:
             case "RESUME", _:
                 if name not in relay.paused and (name or not relay.paused):
                     raise wire.violation(f"database {name} is not paused" if name else "pooler is not paused")
-                for paused in [name] if name else list(relay.paused):
-                    relay.resume(paused)
+                relay.resume(name)
             case "RELOAD", _:
                 try:
                     await service.reload()
@@ -167,7 +166,7 @@ class Session:
             case "RECONNECT", _:
                 relay.reconnect(name)
             case "WAIT_CLOSE", _:
-                while self._consoles.tables.has_servers_to_close(name) and not self._channel.lost:  # noqa: ASYNC110
+                while relay.has_servers_to_close(name) and not self._channel.lost:  # noqa: ASYNC110
                     await asyncio.sleep(0.05)
             case "KILL", str():
                 relay.kill(name)

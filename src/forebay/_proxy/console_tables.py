@@ -98,10 +98,6 @@ class Tables:
                 *self._averages.of(None),
             )
 
-    def has_servers_to_close(self, name: str | None) -> bool:
-        groups = (group for group in self._relay.groups.values() if name in (None, group.destination.name))
-        return any(server.close_needed for group in groups for server in group.servers)
-
     def _groups(self) -> dict[tuple[str, str], list[Group]]:
         """After a reload one pool may have an old and a new destination, but exporters need one row."""
         groups = defaultdict(list)
@@ -198,7 +194,7 @@ class Tables:
         return sorted(names - {FALLBACK})
 
     def _databases(self) -> Table:
-        config, paused = self._service.config, self._relay.paused
+        config = self._service.config
         connections: Counter[str] = Counter()
         for group in self._relay.groups.values():
             connections[group.destination.name] += sum(1 for _ in group.servers) + group.opening
@@ -208,7 +204,7 @@ class Tables:
                 first_given(database.pool_size, config.default_pool_size) or config.max_connections,
                 *(0, first_given(database.reserve_pool_size, config.reserve_pool_size), database.pool_mode),
                 *(first_given(database.max_db_connections, config.max_db_connections), connections[name]),
-                *(int(name in paused or None in paused), int(name in self._service.disabled)),
+                *(int(self._relay.is_paused(name)), int(name in self._service.disabled)),
             ]
             for name in self._database_names()
             if (database := config.database(name))

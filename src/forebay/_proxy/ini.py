@@ -3,18 +3,18 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from math import inf
 from pathlib import Path
 from typing import Any
 
 from forebay._errors import ConfigError
 from forebay._proxy import settings
-from forebay._proxy.config import CONSOLE, FALLBACK, Database, ProxyConfig, Tls, User
+from forebay._proxy.assembly import assemble, bad_value, check_login
+from forebay._proxy.budget import derived_budget
+from forebay._proxy.config import CONSOLE, Database, ProxyConfig, User
 from forebay._proxy.files import Line, read_lines
 from forebay._proxy.hba import read_rules
 from forebay._proxy.passwords import Password, read_auth_file
 
-OPEN_ENDED_BUDGET = 90  # below what a PostgreSQL with default settings accepts
 _DEEPEST_INCLUDE = 10
 _SECTION = re.compile(r"\[\s*(.*?)\s*\]\s*([;#].*)?")
 _ENTRY = re.compile(r'(?:"((?:[^"]|"")+)"|([^\s="]+))\s*=\s*(.*)')
@@ -96,7 +96,7 @@ class _Reading:
                 try:
                     values[name] = readers[name](text)
                 except ValueError as expected:
-                    raise line.error(_bad_value(name, text, expected)) from None
+                    raise line.error(bad_value(name, text, expected)) from None
             elif name in settings.ONLY_GENERAL:
                 self.notes.setdefault(
                     name, f"{line}: {name} is not supported in an entry, so that of [pgbouncer] applies"
@@ -152,70 +152,6 @@ class _Reading:
             self.notes["users"] = "no user can log in: auth_file names none, and auth_user is not set"
 
 
-def check_login(config: ProxyConfig, line: Line | None) -> None:
-    error = line.error if line else ConfigError
-    if config.auth_type == "hba" and not config.auth_hba_file:
-        raise error("auth_type = hba needs auth_hba_file; add it")
-    by_certificate = config.auth_type == "cert" or any(rule.method == "cert" for rule in config.hba)
-    if by_certificate and not config.client_tls.sslmode.startswith("verify"):
-        raise error("login by cert needs client_tls_sslmode = verify-full; set it")
-
-
-def read_overrides(given: Mapping[str, str]) -> dict[str, Any]:
-    """Settings from the command line."""
-    values = {}
-    for name, text in given.items():
-        if name not in settings.GENERAL:
-            raise ConfigError(
-                f"the proxy has no setting {name!r}; {settings.suggestion(name, settings.GENERAL)}"
-            )
-        try:
-            values[name] = settings.GENERAL[name](text)
-        except ValueError as expected:
-            raise ConfigError(_bad_value(name, text, expected)) from None
-    return values
-
-
-def assemble(values: Mapping[str, Any], **parts: Any) -> ProxyConfig:
-    """A configuration from settings by their names in [pgbouncer]."""
-    plain = {name: value for name, value in values.items() if "_tls_" not in name}
-    for side in ("client_tls", "server_tls"):
-        given = {name.removeprefix(f"{side}_"): values[name] for name in values if name.startswith(side)}
-        default: Tls = getattr(ProxyConfig, side)
-        plain[side] = replace(default, **given)
-    return ProxyConfig(**plain, **parts)
-
-
-def derived_budget(config: ProxyConfig) -> tuple[int, str]:
-    """The most sockets that the file's own limits allow, so that the budget takes none away."""
-    users = list(config.passwords)
-    rooms: dict[str | None, float] = {}  # by server user; None stands for those that auth_query may bring
-    named, by_database = 0.0, 0.0
-    for database in config.databases.values():
-        anyone = not database.user and bool(database.auth_user or config.auth_user)
-        room = inf if anyone else 0.0
-        if anyone:
-            rooms[None] = inf
-        for user in [database.user] if database.user else users:
-            size = inf if database.name == FALLBACK else config.destination(database, user).pool_size or inf
-            rooms[user] = rooms.get(user, 0) + size
-            room += size
-        limits = config.destination(database, "")
-        if database.name != FALLBACK:
-            room = min(room, limits.max_db_connections or inf)
-        by_database += room
-        named += (limits.max_db_connections or limits.pool_size) if room == inf else room
-    anywhere = Database(FALLBACK)
-    by_user = sum(
-        min(room, config.destination(anywhere, user).max_user_connections or inf) if user else inf
-        for user, room in rooms.items()
-    )
-    most = min(by_user, by_database)
-    if most == inf:
-        return int(min(max(named, OPEN_ENDED_BUDGET), 1_000_000)), "since the file's limits set no total"
-    return int(min(max(most, 1), 1_000_000)), "the most that the file's limits allow"
-
-
 def _pairs(line: Line, text: str) -> dict[str, str]:
     if text.startswith(("'", '"')) or re.match(r"\w+://", text):
         raise line.error(
@@ -229,10 +165,3 @@ def _pairs(line: Line, text: str) -> dict[str, str]:
             )
         pairs[pair[1].lower()], at = pair[3] or pair[2].replace("''", "'"), pair.end()
     return pairs
-
-
-def _bad_value(name: str, text: str, expected: ValueError) -> str:
-    if name == "auth_type" and text.lower() in ("pam", "ldap"):
-        return f"auth_type = {text} is not supported, and to ignore it would weaken security; use {expected}"
-    shown = repr(text) if re.fullmatch(r"[\w .,-]{0,40}", text) else "not valid"
-    return f"{name} is {shown}; set it to {expected}"

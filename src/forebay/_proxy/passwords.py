@@ -2,12 +2,13 @@
 
 import asyncio
 import hashlib
+import hmac
 import re
 from base64 import b64decode
 from typing import NamedTuple
 
 from scramp import ScramException
-from scramp.utils import h, hi, hmac, saslprep
+from scramp.utils import saslprep
 
 from forebay._proxy.files import Line, read_lines
 from forebay._tenancy.urls import Secret
@@ -76,11 +77,9 @@ def derive(text: str, salt: bytes, iterations: int) -> Keys:
         text = saslprep(text)
     except ScramException:  # PostgreSQL then takes the password as it is
         pass
-    salted = hi(hashlib.sha256, text.encode(errors="surrogateescape"), salt, iterations)
-    client = hmac(hashlib.sha256, salted, b"Client Key")
-    return Keys(
-        salt, iterations, h(hashlib.sha256, client), hmac(hashlib.sha256, salted, b"Server Key"), client
-    )
+    salted = hashlib.pbkdf2_hmac("sha256", text.encode(errors="surrogateescape"), salt, iterations)
+    client, server = (hmac.digest(salted, name, "sha256") for name in (b"Client Key", b"Server Key"))
+    return Keys(salt, iterations, hashlib.sha256(client).digest(), server, client)
 
 
 def read_auth_file(path: str, named_at: Line | None) -> dict[str, str]:

@@ -13,7 +13,6 @@ from forebay._proxy.accounts import Accounts
 from forebay._proxy.channel import Channel
 from forebay._proxy.passwords import Keys, Password, derive, md5_hex
 
-_CLEARTEXT, _MD5, _SASL, _SASL_CONTINUE, _SASL_FINAL = 3, 5, 10, 11, 12
 _LONGEST_PASSWORD = 4096
 
 
@@ -52,7 +51,7 @@ class Proof:
             return None
 
     async def _by_text(self, password: Password | None) -> bool:
-        text = (await self._ask(_CLEARTEXT)).removesuffix(b"\0").decode(errors="surrogateescape")
+        text = (await self._ask(wire.AUTH_CLEARTEXT)).removesuffix(b"\0").decode(errors="surrogateescape")
         if password is None or len(text) > _LONGEST_PASSWORD:
             return False
         if password.verifier is None:
@@ -66,13 +65,13 @@ class Proof:
 
     async def _by_md5(self, password: Password | None) -> bool:
         salt = secrets.token_bytes(4)
-        response = await self._ask(_MD5, salt)
+        response = await self._ask(wire.AUTH_MD5, salt)
         expected = password.md5_response(self._user, salt) if password else None
         return expected is not None and compare_digest(response, expected + b"\0")
 
     async def _by_scram(self, password: Password | None) -> bool:
         offered = [scram.BOUND_MECHANISM, scram.MECHANISM] if self._binding else [scram.MECHANISM]
-        response = await self._ask(_SASL, "\0".join([*offered, "", ""]).encode())
+        response = await self._ask(wire.AUTH_SASL, "\0".join([*offered, "", ""]).encode())
         name, _, rest = response.partition(b"\0")
         mechanism, first = name.decode(errors="replace"), rest[4:].decode(errors="replace")
         if mechanism not in offered or first.startswith("p=") != (mechanism == scram.BOUND_MECHANISM):
@@ -84,7 +83,7 @@ class Proof:
             challenge = scram.Challenge(mechanism, first, salt, iterations, self._binding)
         except ScramException:
             raise wire.violation("malformed SCRAM message") from None
-        final = await self._ask(_SASL_CONTINUE, challenge.server_first.encode())
+        final = await self._ask(wire.AUTH_SASL_CONTINUE, challenge.server_first.encode())
         # Only now, so that the time to derive keys falls within the fixed delay of a refusal.
         keys = password and await password.keys(salt, iterations)
         decoy = Keys(salt, iterations, secrets.token_bytes(32), secrets.token_bytes(32), None)
@@ -95,7 +94,7 @@ class Proof:
         if password is None:
             return False
         password.learn(client_key)
-        self._channel.send(wire.authentication(_SASL_FINAL, signature.encode()))
+        self._channel.send(wire.authentication(wire.AUTH_SASL_FINAL, signature.encode()))
         return True
 
     async def _ask(self, code: int, data: bytes = b"") -> bytes:

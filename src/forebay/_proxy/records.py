@@ -45,12 +45,12 @@ Dial = Callable[[Destination], Awaitable[Session]]
 class Rules:
     """Limits on clients. 0 is none."""
 
-    query_wait_timeout: float = 120.0
+    query_wait_timeout: float = 120
     query_timeout: float = 0.0
     idle_transaction_timeout: float = 0.0
     transaction_timeout: float = 0.0
     client_idle_timeout: float = 0.0
-    client_stall_timeout: float = 10.0  # for a client that keeps a socket from others by not reading
+    client_stall_timeout: float = 10  # for a client that keeps a socket from others by not reading
     max_packet_size: int = 2**31 - 1
     max_prepared_statements: int = 200  # on each server connection
     disable_pqexec: bool = False
@@ -69,8 +69,5 @@ class Totals:
     transaction_time: float = 0.0
     query_time: float = 0.0
     wait_time: float = 0.0
-    client_parses: int = 0  # of named statements
-    server_parses: int = 0
-    binds: int = 0
     pins: int = 0
     resets: int = 0

@@ -142,6 +142,9 @@ class Relay:
         self._apply_pauses()
         self.lender.engine.changed.fire()
 
+    def is_paused(self, name: str) -> bool:
+        return None in self.paused or name in self.paused
+
     def reroute(self, choose: Callable[[Client], Destination | None]) -> None:
         """Move each client between two transactions, or disconnect it then if it has no place any more."""
         for client in list(self.clients.values()):
@@ -160,11 +163,13 @@ class Relay:
         chosen = {group.address for group in self._groups_of(name)}
         self.lender.retire(chosen.__contains__)
 
+    def has_servers_to_close(self, name: str | None) -> bool:
+        return any(server.close_needed for group in self._groups_of(name) for server in group.servers)
+
     def kill(self, name: str | None) -> None:
         clients = [client for group in self._groups_of(name) for client in group.clients]
-        for client in sorted(
-            clients, key=lambda client: client.server is not None
-        ):  # so that no waiter starts
+        clients.sort(key=lambda client: client.server is not None)  # so that no waiter starts
+        for client in clients:
             client.disconnect(WireError("57P01", "terminating connection due to administrator command"))
         self.reconnect(name)
 
@@ -188,11 +193,8 @@ class Relay:
 
     def _apply_pauses(self) -> None:
         for group in self.groups.values():
-            group.paused = self._is_paused(group)
+            group.paused = self.is_paused(group.destination.name)
         self.lender.reconsider()
-
-    def _is_paused(self, group: Group) -> bool:
-        return None in self.paused or group.destination.name in self.paused
 
     # Groups
 
@@ -202,7 +204,7 @@ class Relay:
             totals = self.totals.setdefault(destination.name, Totals())
             group = self.groups[destination] = Group(self, destination, totals, next(self._numbers))
             self._addresses[group.address] = group
-            group.paused = self._is_paused(group)
+            group.paused = self.is_paused(group.destination.name)
         group.update(destination)
         return group
 

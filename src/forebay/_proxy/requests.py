@@ -111,7 +111,6 @@ def prepare_unaided(client: Client, data: bytes) -> bool:
     if name in client.statements or client.keeps_server or not client.statements.has_room(statement):
         return False
     client.statements.put(name, statement)
-    client.group.totals.client_parses += 1
     client.relay.lender.withdraw(client.wait)
     client.send(wire.message(b"1") + wire.READY)
     return True
@@ -142,7 +141,6 @@ def _bind(client: Client, server: Server, message: bytes) -> bytes | None:
             return before + message  # which the server will skip
     if statement.verdict is not None:
         before += _heed(client, server, statement.verdict, message)
-    server.group.totals.binds += 1
     length = _length(int.from_bytes(message[1:5]) + len(copy.name) - end + start)
     return b"".join((before, b"B", length, message[5:start], copy.name, message[end:]))
 

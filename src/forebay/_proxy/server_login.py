@@ -13,7 +13,6 @@ from forebay._proxy.passwords import Password
 from forebay._proxy.records import Destination, Session
 from forebay._proxy.wire import WireError
 
-_OK, _CLEARTEXT, _MD5, _SASL, _SASL_CONTINUE, _SASL_FINAL = 0, 3, 5, 10, 11, 12
 _NO_RULE_ALLOWS = "28000"
 
 
@@ -97,26 +96,26 @@ class Dialer:
     async def _authenticate(self, channel: Channel, destination: Destination) -> None:
         code, data = await _request(channel)
         password = destination.credentials
-        if code != _SASL and self.config.server_channel_binding == "require":
+        if code != wire.AUTH_SASL and self.config.server_channel_binding == "require":
             raise _CannotLogIn(_UNBOUND)
-        if code == _OK:
+        if code == wire.AUTH_OK:
             return
-        if code not in (_CLEARTEXT, _MD5, _SASL):
+        if code not in (wire.AUTH_CLEARTEXT, wire.AUTH_MD5, wire.AUTH_SASL):
             raise _CannotLogIn("the server asks for a way of logging in other than a password or SCRAM")
         if not isinstance(password, Password) or not password.stored:
             raise _CannotLogIn("the server asks for a password, and the proxy has none for this user")
-        if code == _SASL:
+        if code == wire.AUTH_SASL:
             try:
                 await self._exchange(channel, data.decode(errors="replace").split("\0"), password)
             except ScramException as error:
                 raise _CannotLogIn(f"the SCRAM exchange with the server failed: {error}") from None
-        elif code == _MD5 and (response := password.md5_response(destination.user, data)):
+        elif code == wire.AUTH_MD5 and (response := password.md5_response(destination.user, data)):
             channel.send(wire.message(b"p", response + b"\0"))
-        elif code == _CLEARTEXT and password.is_text:
+        elif code == wire.AUTH_CLEARTEXT and password.is_text:
             channel.send(wire.message(b"p", password.stored.encode() + b"\0"))
         else:
             raise _CannotLogIn(_UNFIT)
-        await _expect(channel, _OK)
+        await _expect(channel, wire.AUTH_OK)
 
     async def _exchange(self, channel: Channel, offered: list[str], password: Password) -> None:
         binding, session = self.config.server_channel_binding, channel.tls
@@ -128,11 +127,11 @@ class Dialer:
         channel.send(
             wire.message(b"p", answer.mechanism.encode() + b"\0" + wire.INT32.pack(len(first)) + first)
         )
-        keys = await password.keys(*answer.read_challenge(await _expect(channel, _SASL_CONTINUE)))
+        keys = await password.keys(*answer.read_challenge(await _expect(channel, wire.AUTH_SASL_CONTINUE)))
         if keys is None or keys.client is None:
             raise _CannotLogIn(_UNFIT)
         channel.send(wire.message(b"p", answer.prove(keys).encode()))
-        answer.verify(await _expect(channel, _SASL_FINAL))
+        answer.verify(await _expect(channel, wire.AUTH_SASL_FINAL))
 
 
 class _CannotLogIn(WireError):

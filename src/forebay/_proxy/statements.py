@@ -108,9 +108,6 @@ class Prepared:
         self.dropping = False  # a command is on its way that may drop some of the client's
         self._stand_in = b""
 
-    def __len__(self) -> int:
-        return len(self._copies)
-
     def end_batch(self) -> None:
         """An error undoes a batch, but the next would run and find its statements missing."""
         self.barrier = self._unsettled > 0
@@ -125,7 +122,6 @@ class Prepared:
             text = f"a client's prepared statements may take {MOST_BYTES >> 20} MiB; close some"
             return self.refuse(WireError("54000", text).response("ERROR"))
         statements.put(name, statement)
-        client.group.totals.client_parses += 1
         return self._prepare(statement, partial(statements.put, name, None))[1]
 
     def close(self, client: Client, name: bytes) -> None:
@@ -230,7 +226,6 @@ class Prepared:
                 undo()
 
         self._expect(PARSED, hidden=undo is None, undo=forget)
-        server.group.totals.server_parses += 1
         closes = b"".join(map(wire.close_statement, unwanted))
         return copy, closes + wire.parse(copy.name, copy.key[0])
 

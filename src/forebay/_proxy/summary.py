@@ -7,6 +7,7 @@ from forebay._proxy.config import ProxyConfig
 from forebay._proxy.passwords import Password
 
 DEFAULTS = ProxyConfig()
+_ALWAYS_SHOWN = ("max_connections", "auth_type", "pool_mode")
 _SECRET = ("password", "fleet_url")
 
 
@@ -24,11 +25,7 @@ def summary(config: ProxyConfig) -> Iterator[str]:
         limits = [(key, getattr(config.users.get(name), key, None)) for key in settings.USER]
         yield f"user {name}: {_kind(config.passwords.get(name))} {_joined(limits)}".rstrip()
     for name in sorted(settings.GENERAL):
-        if shown(config, name) != shown(DEFAULTS, name) or name in (
-            "max_connections",
-            "auth_type",
-            "pool_mode",
-        ):
+        if shown(config, name) != shown(DEFAULTS, name) or name in _ALWAYS_SHOWN:
             yield f"{name} = {shown(config, name)}"
 
 

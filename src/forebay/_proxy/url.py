@@ -7,9 +7,9 @@ from urllib.parse import unquote, urlsplit
 
 from forebay._errors import ConfigError
 from forebay._proxy import settings
+from forebay._proxy.assembly import assemble, check_login
 from forebay._proxy.config import CONSOLE, FALLBACK, Database, ProxyConfig
 from forebay._proxy.hba import BY_PASSWORD, read_rules
-from forebay._proxy.ini import assemble, check_login
 from forebay._proxy.passwords import read_auth_file
 from forebay._tenancy.urls import PLACEHOLDER, Secret, parse
 
