@@ -32,7 +32,7 @@ held = [lease.__enter__() for lease in leases]
 
 def test_users_text_stays_text():
     assert printable("a\x1b[2J\x9b\r\n\u202e\udcff é租") == r"a\x1b[2J\x9b\r\n\u202e\udcff é租"
-    assert printable("a\nb\r", lines=True) == "a\nb\\r"
+    assert printable("a\nb\r") == "a\\nb\\r"
     assert literal("[red]:smile:").plain == "[red]:smile:"
 
 

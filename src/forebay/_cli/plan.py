@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from forebay._cli.options import NoAnswer
+
 if TYPE_CHECKING:
     from collections.abc import Callable
 
@@ -56,10 +58,6 @@ _FLAGS = [
 _ROLES = ("time", "tenant", "duration")
 
 
-class BadInput(click.ClickException):
-    exit_code = 2
-
-
 def _with_flags(command: Callable[..., None]) -> Callable[..., None]:
     for role in reversed(_ROLES):
         command = click.option(f"--{role}-column", metavar="NAME", help=f"The trace's {role} column.")(
@@ -106,9 +104,9 @@ def plan(file: Path | None, **options: Any) -> None:
         if options["html"]:
             _write_page(report, options["html"], file)
     except ConfigError as error:
-        raise BadInput(printable(error)) from None
+        raise NoAnswer(printable(error)) from None
     except OSError as error:
-        raise BadInput(printable(f"{error.filename}: {error.strerror}; check the path")) from None
+        raise NoAnswer(printable(f"{error.filename}: {error.strerror}; check the path")) from None
     if options["as_json"]:
         click.echo(json.dumps(as_json(report), indent=2))
     else:
@@ -141,7 +139,7 @@ def _write_page(report: Report, path: Path, file: Path | None) -> None:
 
     inputs = [Path(each) for each in (file, report.plan.traffic.trace) if each and each != "-"]
     if path.exists() and any(path.samefile(each) for each in inputs):
-        raise BadInput("--html names one of the input files; choose another name")
+        raise NoAnswer("--html names one of the input files; choose another name")
     path.write_text(render(report, printable), encoding="utf-8")
 
 

@@ -8,14 +8,13 @@ if TYPE_CHECKING:
     from rich.text import Text
 
 
-def printable(value: object, *, lines: bool = False) -> str:
+def printable(value: object) -> str:
     """Spell out what a terminal would obey or hide: controls, escapes, direction marks and surrogates.
 
-    Line feeds are spelled out too, unless `lines` is set. For `click.echo`; rich needs `literal`.
+    For `click.echo`; rich needs `literal`.
     """
     return "".join(
-        char if char.isprintable() or (lines and char == "\n") else char.encode("unicode_escape").decode()
-        for char in str(value)
+        char if char.isprintable() else char.encode("unicode_escape").decode() for char in str(value)
     )
 
 

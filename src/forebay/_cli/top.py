@@ -2,7 +2,7 @@
 
 import click
 
-from forebay._cli.views.options import seconds_option, source_options
+from forebay._cli.options import seconds_option, source_options
 
 
 @click.command(context_settings={"allow_extra_args": True})

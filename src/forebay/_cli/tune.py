@@ -6,13 +6,11 @@ from typing import TYPE_CHECKING
 
 import click
 
+from forebay._cli.options import NoAnswer
+
 if TYPE_CHECKING:
     from forebay._tune.curve import Curve
     from forebay._tune.sweep import Options
-
-
-class _Failed(click.ClickException):
-    exit_code = 2
 
 
 def _seconds(context: click.Context, option: click.Parameter, value: float) -> float:
@@ -93,7 +91,7 @@ def _measure(url: str, sql: str, options: Options) -> Curve:
         try:
             return sweep.tune(url, Path(sql), options, progress)
         except Error as error:
-            raise _Failed(printable(error)) from None
+            raise NoAnswer(printable(error)) from None
 
 
 def _show(curve: Curve) -> None:

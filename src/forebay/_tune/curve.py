@@ -21,6 +21,10 @@ _NOISY = 0.25
 _UNCONFIRMED = 0.15  # more than the margin by which a knee is chosen
 
 
+def rate_of(tallies: Sequence[Tally]) -> float:
+    return sum(tally.rate for tally in tallies)
+
+
 @dataclass(frozen=True, slots=True)
 class Point:
     connections: int
@@ -37,7 +41,7 @@ class Point:
     @classmethod
     def of(cls, connections: int, passes: Sequence[Sequence[Tally]]) -> Point:
         """Each pass has a tally from each process."""
-        rates = [sum(tally.rate for tally in each) for each in passes]
+        rates = [rate_of(each) for each in passes]
         latencies = sorted(value for each in passes for tally in each for value in tally.latencies)
         p50, p99 = (latencies[int(share * len(latencies))] if latencies else None for share in (0.5, 0.99))
         return cls(
@@ -68,9 +72,13 @@ class Curve:
         return {"version": FORMAT_VERSION, **asdict(self), "setting": setting}
 
 
+def knee_among(points: Sequence[Point]) -> int | None:
+    return knee_of([point.connections for point in points], [point.throughput for point in points])
+
+
 def conclude(server: str, points: list[Point], ceiling: str, shared_cores: int | None) -> Curve:
     """`ceiling` is what kept the count from going higher. `shared_cores` is for a server on this machine."""
-    knee = knee_of([point.connections for point in points], [point.throughput for point in points])
+    knee = knee_among(points)
     notes = []
     spread = median(point.spread for point in points)
     noise = f"Passes differ by {spread:.0%}. Raise --seconds, or measure at a quieter time."
@@ -125,4 +133,8 @@ def _connections(point: Point) -> str:
 
 
 def _rate(throughput: float) -> str:
-    return f"{throughput:,.{int(throughput < 100)}f} runs a second"
+    return f"{runs(throughput)} runs a second"
+
+
+def runs(throughput: float) -> str:
+    return f"{throughput:,.{int(throughput < 100)}f}"

@@ -1,6 +1,6 @@
 """The curve as text: a row for each count, with a bar for throughput and one for latency."""
 
-from forebay._tune.curve import Curve
+from forebay._tune.curve import Curve, runs
 
 _HEADER = ("conns", "runs/s", "p50 ms", "p99 ms")
 _MARK = " < knee"
@@ -12,7 +12,7 @@ def plot(curve: Curve, width: int, block: str) -> list[str]:
     rows = [_HEADER] + [
         (
             str(point.connections),
-            f"{point.throughput:,.{int(point.throughput < 100)}f}",
+            runs(point.throughput),
             *("-" if value is None else f"{value * 1000:,.2f}" for value in (point.p50, point.p99)),
         )
         for point in points

@@ -15,9 +15,9 @@ from forebay._examine.visit import ServerFull, Visit, require_driver
 from forebay._tenancy.targets import Target, Template
 from forebay._tenancy.urls import Address, parse
 from forebay._tune.clients import CLIENTS, NAME
-from forebay._tune.curve import Curve, Point, conclude
+from forebay._tune.curve import Curve, Point, conclude, knee_among, rate_of
 from forebay._tune.generator import Generator, cores
-from forebay._tune.knee import knee_of, ladder
+from forebay._tune.knee import ladder
 from forebay._tune.script import Script, read_script
 from forebay._tune.worker import Tally
 
@@ -92,8 +92,7 @@ class _Sweep:
     def _climb(self) -> None:
         for count in ladder(self._most):
             self._measure(count, 1)
-            points = self._points()
-            knee = knee_of([point.connections for point in points], [point.throughput for point in points])
+            knee = knee_among(self._points())
             if knee and count >= max(_FAR_PAST * knee, _FEWEST_TRIED):
                 self._ceiling = "The first pass looked level and the later ones did not; raise --seconds."
                 return
@@ -114,7 +113,7 @@ class _Sweep:
             if not self._passes:
                 generator.rehearse()
             # Queues take one run's time to form, and a window shorter than a run would measure only that.
-            best = max((_rate(each) for passes in self._passes.values() for each in passes), default=0.0)
+            best = max((rate_of(each) for passes in self._passes.values() for each in passes), default=0.0)
             latency = min(count / best, self._timeout) if best else 0.0
             warm_up = max(_WARM_UP * self._seconds, latency)
             tallies = generator.load(warm_up, max(self._seconds, latency), self._check_room)
@@ -148,10 +147,6 @@ class _Sweep:
 
     def _points(self) -> list[Point]:
         return [Point.of(count, passes) for count, passes in sorted(self._passes.items())]
-
-
-def _rate(tallies: list[Tally]) -> float:
-    return sum(tally.rate for tally in tallies)
 
 
 def _is_local(control: Visit) -> bool:

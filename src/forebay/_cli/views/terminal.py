@@ -106,9 +106,8 @@ def _keep_drawing(
                 display.update(_unwrapped(console, screen.draw(console, *size)))
                 drawn_at = size
             if select.select(keyboard, [], [], _TICK)[0]:
-                for key in _KEY.findall(os.read(keyboard[0], 1024)) or [
-                    b"q"
-                ]:  # nothing: the terminal is gone
+                typed = os.read(keyboard[0], 1024) or b"q"  # nothing: the terminal is gone
+                for key in _KEY.findall(typed):
                     if key in (b"q", b"Q"):
                         return
                     screen.paused ^= key == b" "

@@ -1,4 +1,4 @@
-"""The options that `doctor` and `top` share. Only click is imported, since `--help` loads this."""
+"""What the commands share in reading their arguments. Only click is imported, since `--help` loads this."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -6,6 +6,12 @@ from typing import Any, TypeVar
 import click
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+class NoAnswer(click.ClickException):
+    """Bad input or a failure, in a command whose exit code 1 is an answer."""
+
+    exit_code = 2
 
 
 def seconds_option(name: str, default: float, help: str, least: float = 0.1) -> Callable[[F], F]:
