@@ -366,3 +366,16 @@ def test_tenants_cannot_take_the_kept_part_of_an_allowance():
     assert [ticket.outcome for ticket in tickets] == [Outcome.GRANTED, None]
     assert world.scheduler.wanted == 3
     assert world.visit("/central") < 0.05
+
+
+@pytest.mark.parametrize(("callers", "most_connects"), [(1, 7), (3, 2)])
+def test_extra_connects_give_way_to_a_capped_tenant_that_queues(callers, most_connects):
+    world = World(30, connect=0.008)
+    world.route("hot", caps=(("pool", 1),))
+    world.saturate("hot", callers, 0.001)
+    world.visit("warm")
+    world.run(0.5)
+    for number in range(100):
+        world.ask(f"cold{number}", 0.001)
+    world.run(1)
+    assert world.most_connecting == most_connects

@@ -18,6 +18,7 @@ _BINDING_TURN = 0.02  # how long a slot stays with one flow while others wait at
 BACKGROUND_DELAY = 0.25
 _DEBTS_REMEMBERED = _TENANTS_REMEMBERED = 1024
 _LOOKED_AT = 31
+_SETTLED_AFTER = 0.25  # longer than a contested socket's turn
 
 
 class FairQueue:
@@ -218,6 +219,8 @@ class FairQueue:
             return
         if endpoint.idle or not endpoint.groups or endpoint.open < endpoint.groups[0].limit:
             self._on_demand(endpoint)
+        elif now - endpoint.slots[0].opened_at > _SETTLED_AFTER:
+            endpoint.server.cramped_at = now
 
     def _charge(self, flow: Flow, seconds: float) -> None:
         endpoint = flow.endpoint

@@ -152,6 +152,7 @@ class Server:
     connect_time: float = 0.0  # recent mean
     unloaded_connect_time: float = inf
     trades_at: float = -inf  # when a busy endpoint may next take another busy one's socket
+    cramped_at: float = -inf  # when a request last queued at a settled endpoint that can get no more sockets
     outage: Outage | None = None
     last_silent: Hashable = None  # the endpoint that last timed out, if no connect has worked since
 

@@ -239,7 +239,8 @@ class Supply:
             # Connects that have become slower than the fastest are waiting for a CPU, not for the network.
             fastest = server.unloaded_connect_time
             to_hide_latency = fastest / _CONNECT_WORK * min(1.0, fastest / (server.connect_time or 1.0))
-            if line is not None and len(line.homeless.members) * fastest > places * _LINE_CLEARS_IN:
+            cramped = now - server.cramped_at < _LINE_CLEARS_IN  # only CPU helps there; connects take it
+            if line and not cramped and len(line.homeless.members) * fastest > places * _LINE_CLEARS_IN:
                 # Each lasting backlog on open sockets is a sign that connects have the CPU.
                 lasting = sum(now - each.backlog_since > fastest for each in line.growing)
                 places += max(0, _EXTRA_CONNECTS - lasting)
