@@ -35,7 +35,9 @@ class _Postgres(testbed.Postgres):
             data.symlink_to(kept)
 
     def _provision(self):
-        if not self._is_kept:
+        if self._is_kept:
+            self.passwords["app"] = self.passwords["postgres"]
+        else:
             super()._provision()
 
     def values(self, query):
