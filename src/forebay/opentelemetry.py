@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from forebay._extras import how_to_install
 from forebay._observe import live
-from forebay._observe.channel_counts import BOUNDS, label
+from forebay._observe.channel.totals import BOUNDS, label
 from forebay._observe.diagnosis import diagnose
 from forebay._observe.ledger import taps
 from forebay._observe.report import Report, merge

@@ -11,12 +11,13 @@ from contextlib import suppress
 from forebay._errors import ConfigError
 from forebay._extras import how_to_install
 from forebay._observe import channel, live
-from forebay._observe.channel_counts import BOUNDS, MICROSECONDS, OTHER_POOLS, Counts, counts
-from forebay._observe.channel_identity import master_of
-from forebay._observe.channel_ledger import Book, Ledger
-from forebay._observe.channel_places import chosen_place
-from forebay._observe.channel_reader import call
-from forebay._observe.channel_survey import Process, findings_of
+from forebay._observe.channel.applications import Process, findings_of
+from forebay._observe.channel.books import Book, SharedBook
+from forebay._observe.channel.places import chosen_place
+from forebay._observe.channel.processes import master_of
+from forebay._observe.channel.reader import call
+from forebay._observe.channel.totals import BOUNDS, MICROSECONDS, Counts, counts
+from forebay._observe.live import OTHER_POOLS
 from forebay._observe.log import logger
 from forebay._observe.report import Report, combine, merge
 
@@ -108,13 +109,13 @@ class Collector(registry.Collector):
 
     def _totals(self, ours: Process, others: Sequence[Process], *, alone: bool) -> Counts:
         seen = {process.identity: process.counts for process in (ours, *others)}
-        ledger = Ledger(ours.identity.service)
-        if not self._workers or (alone and _is_master() and not ledger.exists()):
+        shared = SharedBook(ours.identity.service)
+        if not self._workers or (alone and _is_master() and not shared.exists()):
             book = _own_books.setdefault(ours.identity.token, Book())
             book.enter(seen)
             return book.totals()
         try:
-            return ledger.settle(seen)
+            return shared.settle(seen)
         except OSError as error:  # no counters are better than counters that fall
             logger.warning("counters and histograms are left out until TMPDIR can be written to: %s", error)
             return {}
@@ -176,14 +177,14 @@ def _is_master() -> bool:
 
 
 def _hand_over() -> None:
-    """At exit: a worker leaves its last counts to the others, and a master takes the ledger along."""
-    ledger = Ledger(channel.identity().service)
+    """At exit: a worker leaves its last counts to the others, and a master takes the book along."""
+    shared = SharedBook(channel.identity().service)
     with suppress(OSError):
         if _is_master():
-            if ledger.exists():
-                ledger.remove()
+            if shared.exists():
+                shared.remove()
         elif last := counts():
-            ledger.settle({channel.identity(): last})
+            shared.settle({channel.identity(): last})
 
 
 def _follow_celery() -> None:

@@ -2,7 +2,7 @@ import os
 import subprocess
 
 from forebay._fleet.neighbours import has_died, machine_of, own_mark
-from forebay._observe.channel_identity import _STARTED, _stat
+from forebay._observe.channel.processes import _STARTED, _stat
 from tests.fleet.conftest import needs_neighbours
 
 pytestmark = needs_neighbours

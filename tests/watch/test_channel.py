@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from forebay._observe import channel
-from forebay._observe.channel_places import SocketFiles, chosen_place, private_directory
-from forebay._observe.channel_reader import call
+from forebay._observe.channel.places import SocketFiles, chosen_place, private_directory
+from forebay._observe.channel.reader import call
 from testbed.waiting import eventually
 from tests.watch.conftest import POOL, QUERY
 
@@ -41,8 +41,8 @@ def anywhere(request, namespace):
         return
     with tempfile.TemporaryDirectory(dir="/tmp") as short:  # a socket's path has about 100 bytes
         prelude = (
-            "from pathlib import Path; from forebay._observe import channel, channel_places\n"
-            f"channel.chosen_place = lambda: channel_places.SocketFiles({namespace!r}, Path({short!r}))\n"
+            "from pathlib import Path; from forebay._observe import channel\n"
+            f"channel.chosen_place = lambda: channel.places.SocketFiles({namespace!r}, Path({short!r}))\n"
         )
         yield SocketFiles(namespace, Path(short)), prelude
 
@@ -169,8 +169,8 @@ def test_it_can_be_switched_off_and_namespaces_are_apart(puppet):
 
 def test_a_pool_works_when_there_is_nowhere_to_listen(puppet):
     app = puppet(
-        "from pathlib import Path; from forebay._observe import channel, channel_places\n"
-        f"channel.chosen_place = lambda: channel_places.SocketFiles('', Path('/dev/null'))\n{POOL}",
+        "from pathlib import Path; from forebay._observe import channel\n"
+        f"channel.chosen_place = lambda: channel.places.SocketFiles('', Path('/dev/null'))\n{POOL}",
         stderr=subprocess.PIPE,
     )
     assert "cannot see this process" in app.process.communicate()[1]

@@ -7,7 +7,7 @@ import pytest
 
 from forebay import _examine
 from forebay._examine import Examination, Table, Unseen
-from forebay._observe import channel_survey
+from forebay._observe.channel import applications
 from forebay._observe.finding import Finding
 from testbed.waiting import eventually
 from tests.watch.conftest import HOSTILE, LEAK, POOL, forebay
@@ -56,7 +56,7 @@ def test_a_finding_of_one_worker_is_not_lost_among_the_healthy(puppet, monkeypat
     def diagnose(report):
         return [Finding("full", "All are in use.", "", "")] * (report.gauges.in_use == report.gauges.idle + 1)
 
-    monkeypatch.setattr(channel_survey, "diagnose", diagnose)
+    monkeypatch.setattr(applications, "diagnose", diagnose)
     puppet()
     busy = puppet(POOL + "; lease = pool.connection('acme'); conn = lease.__enter__()")
     assert [each["summary"] for each in doctor()["findings"]] == [f"In process {busy.pid}: All are in use."]

@@ -11,9 +11,10 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import forebay
-from forebay._observe import channel, channel_ledger
-from forebay._observe.channel_identity import is_alive
-from forebay._observe.channel_ledger import Ledger
+from forebay._observe import channel
+from forebay._observe.channel import books
+from forebay._observe.channel.books import SharedBook
+from forebay._observe.channel.processes import is_alive
 from forebay.prometheus import Collector
 from testbed.programs import find_program
 from testbed.waiting import eventually
@@ -164,7 +165,7 @@ def test_workers_of_multiprocessing_count_when_ended_or_frozen(puppet):
 
 
 def test_without_proc_a_service_is_a_process_group(puppet, tmp_path):
-    no_proc = "from forebay._observe import channel_identity; channel_identity._read = lambda *_: b''\n"
+    no_proc = "from forebay._observe.channel import processes; processes._read = lambda *_: b''\n"
     app, other = (puppet(no_proc + POOL + SCRAPER + WORKER) for _ in range(2))
     app("hire(stay=False); hire(stay=True)")
     now = scraped(app)
@@ -251,8 +252,8 @@ def test_a_bad_timeout_is_refused(timeout):
 
 @pytest.fixture
 def ledger(tmp_path, monkeypatch):
-    monkeypatch.setattr(channel_ledger, "_parents", lambda: [tmp_path / "missing", tmp_path])
-    return Ledger(channel.identity().service)
+    monkeypatch.setattr(books, "_parents", lambda: [tmp_path / "missing", tmp_path])
+    return SharedBook(channel.identity().service)
 
 
 def test_an_old_or_late_answer_neither_lowers_nor_doubles(ledger, puppet):
@@ -266,7 +267,7 @@ def test_an_old_or_late_answer_neither_lowers_nor_doubles(ledger, puppet):
 
 
 def test_a_worker_frozen_with_the_lock_only_delays_the_counts(ledger, tmp_path, monkeypatch):
-    monkeypatch.setattr(channel_ledger, "_PATIENCE", 0.01)
+    monkeypatch.setattr(books, "_PATIENCE", 0.01)
     ledger.settle({channel.identity(): {"db": {"n": 1}}})
     held = os.open(next(tmp_path.glob("forebay-*/totals*")), os.O_RDONLY)
     fcntl.flock(held, fcntl.LOCK_EX)
@@ -277,18 +278,18 @@ def test_a_worker_frozen_with_the_lock_only_delays_the_counts(ledger, tmp_path, 
 
 def test_the_ledger_of_a_service_that_is_over_is_removed(ledger, puppet):
     master = puppet("pass")
-    old = Ledger(master("from forebay._observe import channel; result = channel.identity().service"))
+    old = SharedBook(master("from forebay._observe import channel; result = channel.identity().service"))
     old.settle({})
     ledger.settle({})
     assert old.exists()
     master.process.communicate()
-    Ledger("another").settle({})
+    SharedBook("another").settle({})
     assert (old.exists(), ledger.exists()) == (False, True)
 
 
 def test_with_nowhere_to_write_workers_give_gauges_alone(puppet):
     app = puppet(POOL + SCRAPER + WORKER)
-    app("from forebay._observe import channel_ledger; channel_ledger._parents = list; hire(stay=True)")
+    app("from forebay._observe.channel import books; books._parents = list; hire(stay=True)")
     now = scraped(app)
     assert LEASES not in now
     assert now["forebay_max_connections", "db"] == 10

@@ -26,7 +26,7 @@ from forebay._errors import ConfigError, Unavailable
 from forebay._fleet.descriptors import drain, readable
 from forebay._fleet.ledger import Ledger
 from forebay._fleet.records import FORMAT, Post, Reply, Seen, Summary, Table, Timing, dump
-from forebay._observe.channel_places import private_directory
+from forebay._observe.channel.places import private_directory
 from forebay._observe.log import logger
 from forebay._tenancy.stores import PerProcess
 

@@ -8,7 +8,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from forebay._observe.channel_identity import _STARTED, _stat, digest, is_alive, pid_space
+from forebay._observe.channel.processes import _STARTED, _stat, digest, is_alive, pid_space
 
 
 def own_mark() -> str:

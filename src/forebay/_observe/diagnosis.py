@@ -1,8 +1,6 @@
 """From a report, of one process or of many, to its findings. It reads nothing but the report."""
 
-from forebay._observe import causes_crowding as crowding
-from forebay._observe import causes_holding as holding
-from forebay._observe import causes_supply as supply
+from forebay._observe.causes import crowding, holding, supply
 from forebay._observe.evidence import MATERIAL, Evidence
 from forebay._observe.finding import Finding
 from forebay._observe.report import Report

@@ -14,7 +14,7 @@ from forebay._observe.ledger import LONGEST_WINDOW, WINDOW, Ledger
 from forebay._observe.report import Gauges, Period, Report, combine
 
 _NAMES_KEPT = 256
-_OTHER_NAMES = "(other pools)"
+OTHER_POOLS = "(other pools)"
 _BUILDS_KEPT = 10_000
 _FEW_LEASES, _FEW_CONNECTS = 20, 2
 MANY_REBUILDS = 10
@@ -67,7 +67,7 @@ def enrol(pool: Running, identity: Report) -> None:
             if (other := reference()) is not None and not other.ended:
                 running.append((reference, ledger))
             else:
-                name = ledger.name if ledger.name in ended or len(ended) < _NAMES_KEPT else _OTHER_NAMES
+                name = ledger.name if ledger.name in ended or len(ended) < _NAMES_KEPT else OTHER_POOLS
                 ended[name] = combine([ended.get(name, Period()), ledger.total(now)])
         process.pools = _Pools(tuple(running), ended)
 

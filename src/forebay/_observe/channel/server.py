@@ -16,7 +16,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any
 
-from forebay._observe.channel_places import Place
+from forebay._observe.channel.places import Place
 from forebay._observe.log import logger
 
 _BACKLOG = 64

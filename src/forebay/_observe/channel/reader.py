@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 
-from forebay._observe.channel_places import Address, Place
+from forebay._observe.channel.places import Address, Place
 
 _AT_ONCE = 128  # well under the usual limit on open files
 _LONGEST_ANSWER = 16 << 20

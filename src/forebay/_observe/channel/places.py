@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from forebay._observe.channel_identity import Identity, digest, is_alive, user_of
+from forebay._observe.channel.processes import Identity, digest, is_alive, user_of
 
 _NAME = r"(?P<namespace>\w{8})\.(?P<service>[\w-]+)\.(?P<pid>\d{1,9})\.\w{12}"
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from math import ceil
 
-from forebay._observe.causes_holding import SLOW, is_held_outside
+from forebay._observe.causes.holding import SLOW, is_held_outside
 from forebay._observe.evidence import MATERIAL, MOST, Evidence, Load, Verdict, at, counted, is_starved, rate
 from forebay._observe.finding import Finding
 from forebay._observe.report import Report, Usage

@@ -7,10 +7,10 @@ from dataclasses import asdict
 from typing import Any
 
 from forebay._observe import live
-from forebay._observe.channel_counts import counts
-from forebay._observe.channel_identity import Identity, identify
-from forebay._observe.channel_places import chosen_place
-from forebay._observe.channel_server import Server
+from forebay._observe.channel.places import chosen_place
+from forebay._observe.channel.processes import Identity, identify
+from forebay._observe.channel.server import Server
+from forebay._observe.channel.totals import counts
 from forebay._observe.log import logger
 from forebay._observe.report import merge
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any, get_type_hints
 
 from forebay._observe.channel import FORMAT
-from forebay._observe.channel_counts import Counts
-from forebay._observe.channel_identity import Identity
+from forebay._observe.channel.processes import Identity
+from forebay._observe.channel.totals import Counts
 from forebay._observe.diagnosis import diagnose
 from forebay._observe.finding import Finding
 from forebay._observe.report import Report, merge

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from math import ceil
 
-from forebay._observe.causes_crowding import churn_share
+from forebay._observe.causes.crowding import churn_share
 from forebay._observe.evidence import MATERIAL, Evidence, Verdict, counted, rate
 from forebay._observe.finding import Finding
 from forebay._observe.live import MANY_REBUILDS

@@ -17,9 +17,9 @@ from dataclasses import asdict, dataclass, field
 from operator import add
 from pathlib import Path
 
-from forebay._observe.channel_counts import Counts, label
-from forebay._observe.channel_identity import Identity, is_alive, master_of
-from forebay._observe.channel_places import private_directory
+from forebay._observe.channel.places import private_directory
+from forebay._observe.channel.processes import Identity, is_alive, master_of
+from forebay._observe.channel.totals import Counts, label
 
 _PREFIX = "totals-1."  # with the version of the format
 _PATIENCE = 0.5  # with a worker that was frozen while it held the lock
@@ -48,7 +48,9 @@ class Book:
         return _joined(add, [self.ended, *self.counts.values()])
 
 
-class Ledger:
+class SharedBook:
+    """A service's `Book`, in a file that all its workers write."""
+
     def __init__(self, service: str) -> None:
         self._name = _PREFIX + service
 
@@ -90,7 +92,7 @@ def _parents() -> Iterator[Path]:
 
 
 def _sweep(parent: Path) -> None:
-    """Remove the ledgers of services that are over."""
+    """Remove the books of services that are over."""
     for directory in parent.glob(f"{_PREFIX}*"):
         master = master_of(directory.name.removeprefix(_PREFIX))
         if master and not any(map(is_alive, [master, *_read(directory).pids.values()])):

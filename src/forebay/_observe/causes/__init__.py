@@ -1,0 +1,1 @@
+"""The rules of diagnosis. Each reads the evidence, and yields a verdict for each fault that it finds."""
