@@ -23,6 +23,7 @@ OTHER_VARIABLES = (
 _BACKGROUND_FACTOR = 10
 LONGEST_SECONDS = 2_000_000  # servers keep timeouts as 32-bit milliseconds
 _LARGEST = 1_000_000
+_NUMBER = int | float
 _LIVE_TENANTS_TABULATED = 1024  # tenants that wait are live too, so there can be more than the budget
 
 _PROFILES: dict[str, dict[str, float]] = {
@@ -93,6 +94,21 @@ def logarithmic(base: int, floor: int = 1) -> Callable[[int], int]:
     return _Logarithmic(base, floor)
 
 
+def check_timeout(timeout: float, name: str = "timeout") -> float:
+    """For an argument that says how long to wait, where 0 is not at all."""
+    if isinstance(timeout, bool) or not isinstance(timeout, _NUMBER) or not 0 <= timeout <= LONGEST_SECONDS:
+        raise ConfigError(
+            f"{name} is {timeout!r}; set it to a number of seconds from 0 to {LONGEST_SECONDS:,}"
+        )
+    return timeout
+
+
+def check_seconds(value: float, name: str, *, most: float = LONGEST_SECONDS) -> None:
+    """For an argument that is a length of time, and cannot be 0."""
+    if isinstance(value, bool) or not isinstance(value, _NUMBER) or not 0 < value <= most:
+        raise ConfigError(f"{name} is {value!r}; set it to a number of seconds above 0 and up to {most:,.0f}")
+
+
 def _count(least: int, *, optional: bool = False) -> Callable[[object], int | None]:
     def check(value: object) -> int | None:
         if (value is None and optional) or (type(value) is int and least <= value <= _LARGEST):
@@ -106,7 +122,7 @@ def _seconds(*, zero: bool = False, optional: bool = False) -> Callable[[object]
     def check(value: Any) -> object:
         if value is None and optional:
             return None
-        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        is_number = isinstance(value, _NUMBER) and not isinstance(value, bool)
         if is_number and (0 < value <= LONGEST_SECONDS or (zero and value == 0)):
             return value
         least = "from 0" if zero else "above 0 and"

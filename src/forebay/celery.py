@@ -6,7 +6,7 @@ from typing import Any
 from celery import signals
 
 from forebay._errors import ConfigError
-from forebay._pool.pools import BasePool
+from forebay._pool.base import BasePool
 from forebay._pool.scopes import Scope
 from forebay._tenancy.context import current_tenant, name_of
 

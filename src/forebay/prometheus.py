@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
-from forebay._errors import ConfigError
 from forebay._extras import how_to_install
 from forebay._observe import channel, live
 from forebay._observe.channel.applications import Process, findings_of
@@ -20,6 +19,7 @@ from forebay._observe.channel.totals import BOUNDS, MICROSECONDS, Counts, counts
 from forebay._observe.live import OTHER_POOLS
 from forebay._observe.log import logger
 from forebay._observe.report import Report, combine, merge
+from forebay._settings import check_seconds
 
 try:
     from prometheus_client import registry
@@ -73,8 +73,7 @@ class Collector(registry.Collector):
     """
 
     def __init__(self, *, workers: bool = True, timeout: float = 1.0) -> None:
-        if not isinstance(timeout, int | float) or not 0 < timeout <= 60:
-            raise ConfigError(f"timeout is {timeout!r}; set it to a number of seconds above 0 and up to 60")
+        check_seconds(timeout, "timeout", most=60)
         self._workers, self._timeout = workers, timeout
 
     def describe(self) -> Iterator[Metric]:

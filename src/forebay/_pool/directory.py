@@ -11,11 +11,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import cast
 
-from forebay._errors import ConfigError, Unavailable
+from forebay._errors import Unavailable
 from forebay._pool.engine import Engine
 from forebay._pool.invalidations import Channel, DirectoryEngine
 from forebay._pool.runtime import drive
-from forebay._settings import LONGEST_SECONDS
+from forebay._settings import check_seconds
 from forebay._tenancy import entries
 from forebay._tenancy.context import TenantId, check_name, name_of
 from forebay._tenancy.routes import Lookup
@@ -31,14 +31,7 @@ class Directory:
         self, url: str, *, name: str, ttl: float = 300.0, miss_ttl: float = 10.0, timeout: float = 0.25
     ) -> None:
         for label, value in {"ttl": ttl, "miss_ttl": miss_ttl, "timeout": timeout}.items():
-            if (
-                isinstance(value, bool)
-                or not isinstance(value, int | float)
-                or not 0 < value <= LONGEST_SECONDS
-            ):
-                raise ConfigError(
-                    f"{label} is {value!r}; set it to seconds above 0 and up to {LONGEST_SECONDS:,}"
-                )
+            check_seconds(value, label)
         prefix = namespace("directory", entries.FORMAT, name)
         self._name, self._ttl, self._miss_ttl, self._timeout = name, ttl, miss_ttl, timeout
         self._store = store = RedisStore(url, timeout)

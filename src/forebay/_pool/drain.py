@@ -14,7 +14,7 @@ from forebay._pool.lease import AsyncLease, BaseLease, Lease
 from forebay._pool.reporting import leases
 
 if TYPE_CHECKING:
-    from forebay._pool.pools import BasePool
+    from forebay._pool.base import BasePool
 
 C = TypeVar("C")
 L = TypeVar("L", bound=BaseLease)

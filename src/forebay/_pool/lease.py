@@ -29,8 +29,8 @@ from forebay._pool.runtime import drive
 from forebay._tenancy.targets import TenantRoute
 
 if TYPE_CHECKING:
+    from forebay._pool.base import BasePool
     from forebay._pool.engine import Engine
-    from forebay._pool.pools import BasePool
 
 C = TypeVar("C")
 
@@ -51,7 +51,7 @@ class BaseLease:
 
         cursor = execute
 
-    # Set by `BasePool.connection`, which spares every checkout the call of an `__init__`:
+    # Set by `BasePool._lease`, which spares every checkout the call of an `__init__`:
     pool: BasePool
     tenant: Any
     route: TenantRoute | None  # set where it does not depend on the tenant

@@ -27,7 +27,7 @@ from forebay._tenancy.context import TenantId
 from forebay._tenancy.stores import FileStore, PerProcess, RedisStore, Store, namespace
 
 if TYPE_CHECKING:
-    from forebay._pool.pools import BasePool
+    from forebay._pool.base import BasePool
 
 T = TypeVar("T")
 Key = str | int | UUID

@@ -14,8 +14,9 @@ from typing import Any, Generic, TypeVar
 from forebay._core import Outcome, Reason, Ticket
 from forebay._errors import ConfigError, NoTenant, Overloaded, PoolClosed, Refusal, UnknownTenant
 from forebay._observe.log import logger
-from forebay._pool.pools import BasePool, _check_timeout
+from forebay._pool.base import BasePool
 from forebay._pool.scopes import Scope
+from forebay._settings import check_timeout
 from forebay._tenancy.context import TenantId, check_name, name_of
 from forebay._web.gate import Gate
 from forebay._web.sources import Request
@@ -102,7 +103,7 @@ class Middleware(Generic[App]):
         self._concurrency = _count("concurrency", concurrency, least=1)
         self._max_per_tenant = _count("max_per_tenant", max_per_tenant, least=1)
         self._max_waiting = _count("max_waiting", max_waiting, least=0)
-        self._max_wait = None if max_wait is None else _check_timeout(max_wait, "max_wait")
+        self._max_wait = None if max_wait is None else check_timeout(max_wait, "max_wait")
         self._reclaims = concurrency is None and max_per_tenant is None
         self._admitted: set[Exchange] = set()
         self._looked_at = 0.0

@@ -8,7 +8,8 @@ from sqlalchemy.ext import asyncio as sqlalchemy_asyncio
 from sqlalchemy.ext.asyncio import AsyncEngine
 
 from forebay._errors import ConfigError
-from forebay._pool.pools import AsyncPool, BasePool, Pool
+from forebay._pool.base import BasePool
+from forebay._pool.pools import AsyncPool, Pool
 from forebay._settings import SettingArguments
 from forebay._tenancy.context import TenantId, name_of
 from forebay._tenancy.routes import Lookup
