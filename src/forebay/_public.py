@@ -30,7 +30,7 @@ from forebay._pool.pools import AsyncPool, Pool
 from forebay._pool.sweep_results import Progress, Sweep
 from forebay._settings import Settings, logarithmic
 from forebay._tenancy.context import carry, current_tenant, tenant
-from forebay._tenancy.routing import replica_for
+from forebay._tenancy.replicas import replica_for
 from forebay._tenancy.targets import Target
 
 __all__ = [

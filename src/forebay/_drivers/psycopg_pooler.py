@@ -110,9 +110,7 @@ class PooledHandle:
         for step in steps:
             step()
         try:
-            if (
-                plan.wraps
-            ):  # in statement mode, syncing a failed block ends the connection and loses the error
+            if plan.wraps:  # in statement mode, syncing a failed block ends the session and loses the error
                 yield from exchange(pgconn.send_flush_request, len(steps))
             yield from exchange(pgconn.pipeline_sync, len(steps) + 1)
             pgconn.exit_pipeline_mode()

@@ -94,10 +94,9 @@ class Evidence:
     def limit(self) -> tuple[str, int]:
         """The setting that requests queued for most, and how many leases it allows."""
         limits = self.report.limits
+        measured = round(self.busy / self.seconds) or 1
         sizes = {
-            **dict.fromkeys(
-                self.queues.keys() - {"gate"}, round(self.busy / self.seconds) or 1
-            ),  # as measured
+            **dict.fromkeys(self.queues.keys() - {"gate"}, measured),
             **{cap.name: cap.size for cap in limits.groups},
             "max_connections": limits.capacity,
             "max_per_tenant": limits.tenant_cap,

@@ -10,6 +10,8 @@ from forebay._errors import Holders
 from forebay._observe.histogram import Histogram
 from forebay._observe.regime import Regime
 
+_SITES_DESCRIBED = 3
+
 
 @dataclass(frozen=True, slots=True)
 class LeaseStats:
@@ -103,12 +105,12 @@ def by_site(leases: Iterable[LeaseStats]) -> tuple[Holders, ...]:
     return tuple(sorted(holders, key=lambda holder: (-holder.count, -holder.held)))
 
 
-def describe(holders: tuple[Holders, ...], most: int = 3) -> str:
+def describe(holders: tuple[Holders, ...]) -> str:
     return "".join(
         f"\n{holder.count} {'is' if holder.count == 1 else 'are'} held by {holder.site} "
         f"for {duration(holder.held)}{' on average' * (holder.count > 1)}, "
         f"{duration(holder.in_database)} of it in the database."
-        for holder in holders[:most]
+        for holder in holders[:_SITES_DESCRIBED]
     )
 
 

@@ -11,7 +11,7 @@ from random import Random
 from typing import NamedTuple
 
 from forebay._plan.trace import Trace
-from forebay._tenancy.routing import replica_for
+from forebay._tenancy.replicas import replica_for
 
 MOST_PROCESSES = 16
 _STATED_REQUESTS, _MOST_STATED_REQUESTS = 24_000, 600_000

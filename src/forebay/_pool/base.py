@@ -24,8 +24,8 @@ from forebay._pool.config import Config
 from forebay._pool.directory import Directory
 from forebay._pool.engine import Engine
 from forebay._pool.invalidations import DirectoryEngine
-from forebay._pool.lease import AsyncLease, BaseLease, Lease
-from forebay._pool.patience import current_patience, visits
+from forebay._pool.lease import AsyncLease, BaseLease, Lease, observers
+from forebay._pool.patience import current_patience
 from forebay._settings import (
     SettingArguments,
     Settings,
@@ -159,7 +159,7 @@ class BasePool:
             self._name(tenant)
         if timeout is not None:
             check_timeout(timeout)
-        if visits:  # some sweep, scope or test is watching
+        if observers:
             if type(tenant) is ScopedName:
                 tenant = tenant.live
             in_sweep = current_patience.get() is not None

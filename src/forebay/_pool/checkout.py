@@ -12,7 +12,6 @@ from forebay._observe.stats import duration
 from forebay._observe.ticks import NOT_QUEUEING, NOTICEABLE, Wait
 from forebay._pool import explain, survey, waits
 from forebay._pool.pooled import Pooled
-from forebay._pool.waits import end_wait as end_wait
 from forebay._settings import refuse_unknown
 from forebay._tenancy.context import name_of, unknown
 from forebay._tenancy.targets import TenantRoute
@@ -84,7 +83,7 @@ async def acquire(lease: BaseLease, holder: int) -> None:
     if first is not None and first is site.waits.get(key) and (waited < NOTICEABLE or ledger.tick.strained):
         first.alike.append(waited)  # type: ignore[union-attr]
     else:
-        end_wait(engine, wait, now)
+        waits.end_wait(engine, wait, now)
         if lease.lane is None and not site.nests:
             wait.alike, site.waits[key] = [], wait
     lease.lend(pooled, holder, waited, now)

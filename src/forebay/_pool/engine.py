@@ -46,8 +46,8 @@ class Engine:
         self.runtime: Runtime = Loop(self._wind_down) if config.asynchronous else Threads()
         self.log = Log()
         self.watch = Watch()
-        self.changed = Signal(self.runtime, monotonic)  # fired when a job has ended
-        self.resumed = Signal(self.runtime, monotonic)  # fired when a drain has ended
+        self.changed = Signal(self.runtime)  # fired when a job has ended
+        self.resumed = Signal(self.runtime)  # fired when a drain has ended
         self.deferred: deque[Callable[[], object]] = deque()  # for the janitor to do
         self.lock: Any = threading.RLock()
         # Guarded by the lock:

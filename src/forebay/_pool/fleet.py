@@ -16,7 +16,7 @@ from forebay._fleet import Fleet
 from forebay._fleet.member import Member
 from forebay._fleet.records import Usage
 from forebay._pool.errands import using_last_room
-from forebay._pool.threads import _start_thread
+from forebay._pool.threads import start_thread
 
 if TYPE_CHECKING:
     from forebay._pool.engine import Engine
@@ -53,7 +53,7 @@ class Seat:
     def join(self) -> None:
         if self._member is None:
             member = Member(self.fleet, self)
-            _start_thread("forebay fleet", member.run)
+            start_thread("forebay fleet", member.run)
             self._member = member
 
     def notice(self, scheduler: Scheduler, result: object) -> None:

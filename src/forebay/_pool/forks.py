@@ -11,7 +11,7 @@ from weakref import WeakSet
 
 from forebay._errors import ConnectionReleased
 from forebay._fleet import member
-from forebay._pool import files
+from forebay._pool import sqlite_files
 
 if TYPE_CHECKING:
     from forebay._pool.engine import Engine
@@ -21,7 +21,7 @@ engines: WeakSet[Engine] = WeakSet()
 
 def disown_inherited() -> None:
     """Takes no lock: another thread may have held it at the fork, and does not exist here."""
-    _never_free(files.freeze_inherited())
+    _never_free(sqlite_files.freeze_inherited())
     member.disown_inherited()
     for engine in _all_engines():
         if engine.pid != os.getpid():
@@ -43,7 +43,7 @@ def _never_free(kept: object) -> None:
 
 
 def _before_fork() -> None:
-    files.close_before_fork(_all_engines())
+    sqlite_files.close_before_fork(_all_engines())
 
 
 def _all_engines() -> list[Engine]:
@@ -58,5 +58,5 @@ def _all_engines() -> list[Engine]:
 atexit.register(lambda: _never_free(_all_engines()))
 # Some servers fork without running these hooks, so each checkout compares process ids as well.
 os.register_at_fork(
-    before=_before_fork, after_in_parent=files.reopen_after_fork, after_in_child=disown_inherited
+    before=_before_fork, after_in_parent=sqlite_files.reopen_after_fork, after_in_child=disown_inherited
 )

@@ -21,7 +21,7 @@ from weakref import WeakSet
 from forebay._errors import Unavailable
 from forebay._pool.config import Config
 from forebay._pool.engine import Engine
-from forebay._pool.threads import _start_thread
+from forebay._pool.threads import start_thread
 from forebay._tenancy import entries
 from forebay._tenancy.stores import RedisStore
 
@@ -48,7 +48,7 @@ class Channel:
             if not self._listening:
                 self.tried.clear()
                 self.has_answered = False
-                _start_thread("forebay directory", self._listen)
+                start_thread("forebay directory", self._listen)
                 self._listening = True
 
     def note(self, tenant: str, source: Engine | None = None) -> None:

@@ -16,7 +16,7 @@ from forebay._errors import ConfigError, ConnectionReleased, Unavailable
 from forebay._observe.ledger import Failing, taps
 from forebay._observe.report import TOP, Outage, Usage
 from forebay._observe.ticks import tenant_of
-from forebay._pool import errands, explain, files, survey
+from forebay._pool import errands, explain, sqlite_files, survey
 from forebay._pool.pooled import Pooled
 from forebay._pool.reporting import place_of
 from forebay._pool.threads import bounded
@@ -122,7 +122,7 @@ async def _open(engine: Engine, slot: Slot) -> None:
     deadline = own_deadline(engine)
     try:
         if route.endpoint.login.family == "sqlite":
-            await files.claim(engine, slot, route.endpoint.database or "")
+            await sqlite_files.claim(engine, slot, route.endpoint.database or "")
         pooled = await engine.runtime.within(_connect(engine, route, deadline, links), deadline)
         if slot.state is not State.OPENING:
             raise ConnectionAbortedError("the pool has moved to another event loop")
@@ -132,7 +132,7 @@ async def _open(engine: Engine, slot: Slot) -> None:
                 link.fault = Fault.INTERRUPTED if isinstance(error, TimeoutError) else link.fault
                 await link.close()
         finally:
-            files.note_closed(slot)
+            sqlite_files.note_closed(slot)
             _note_failure(engine, slot, route, error, connected=bool(links))
         if not isinstance(error, Exception):
             raise
@@ -150,7 +150,7 @@ async def _open(engine: Engine, slot: Slot) -> None:
             if endpoint == route.endpoint or entry.server == route.server:
                 del failing[endpoint]
         scheduler.opened(slot, pooled, now)
-        files.note_open(slot)
+        sqlite_files.note_open(slot)
         cap = min(scheduler.queue.tenant_cap, scheduler.limits.budget)
         return took * 1000, scheduler.registry.live_tenants, cap
 
@@ -297,7 +297,7 @@ async def _close(engine: Engine, slot: Slot) -> None:
     try:
         await link.close()
     finally:
-        files.note_closed(slot)
+        sqlite_files.note_closed(slot)
         engine.apply(closed)
     if reason not in (Reason.IDLE, Reason.SHUTDOWN):  # a sweep logs one line for all that it closes
         kind = "evictions" if evicted else "closed connections"

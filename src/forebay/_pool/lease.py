@@ -35,6 +35,11 @@ if TYPE_CHECKING:
 C = TypeVar("C")
 
 
+# Whatever needs leases of a subclass: a sweep's calls, scopes, a test's watchers. While there is none,
+# a checkout reads no context variable of theirs.
+observers: set[object] = set()
+
+
 class BaseLease:
     __slots__ = (
         "pool", "tenant", "route", "lane", "timeout", "site", "transactional", "bypasses_drain",

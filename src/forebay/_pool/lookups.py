@@ -99,7 +99,7 @@ class Lookups:
         if not known and len(self._queued) >= max(_MOST_AT_ONCE, engine.config.settings.max_waiting):
             engine.counters.shed += 1
             raise Overloaded(f"{len(self._queued)} tenants are waiting to be looked up")
-        self._flights[name] = self._queued[name] = flight = _Flight(name, Signal(engine.runtime, monotonic))
+        self._flights[name] = self._queued[name] = flight = _Flight(name, Signal(engine.runtime))
         if known:  # a tenant's refresh does not wait behind a flood of strangers
             self._queued.move_to_end(name, last=False)
         return flight

@@ -110,7 +110,7 @@ class BaseOwnerIndex(Generic[T]):
         if owned or missed == _miss(entry) or not self._permits:
             return owned
         searches, slot = self._searches.get(), (engine.runtime.loop, self._typed_slot("search", key))
-        own = _Search(Signal(engine.runtime, monotonic))
+        own = _Search(Signal(engine.runtime))
         if (search := searches.setdefault(slot, own)) is own:
             try:
                 engine.runtime.spawn(self._run_search, own, slot, key, entry)

@@ -20,8 +20,6 @@ class Patience:
 
 
 current_patience: ContextVar[Patience | None] = ContextVar("forebay.patience", default=None)
-# The calls that sweeps are making now. While there is none, a checkout need not read the variable.
-visits: set[object] = set()
 
 
 class _Patient(BaseLease):

@@ -1,6 +1,7 @@
 """What the pool needs from threads or from asyncio."""
 
 from collections.abc import Callable, Coroutine
+from time import monotonic
 from typing import Any, Protocol, TypeVar
 
 from forebay._drivers.link import Io
@@ -46,9 +47,8 @@ def drive(sequence: Coroutine[Any, Any, T]) -> T:
 class Signal:
     """Lets any number of callers wait for a condition that somebody else brings about."""
 
-    def __init__(self, runtime: Runtime, clock: Callable[[], float]) -> None:
+    def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._clock = clock
         self.wakers: dict[Any, None] = {}
 
     def fire(self) -> None:
@@ -62,7 +62,7 @@ class Signal:
             try:
                 if condition():
                     return True
-                remaining = deadline - self._clock()
+                remaining = deadline - monotonic()
                 if remaining <= 0:
                     return False
                 await self._runtime.wait(waker, remaining)

@@ -18,8 +18,8 @@ from forebay._errors import Error, Overloaded, refusals
 from forebay._observe.ledger import Ledger, Queue
 from forebay._observe.sites import Site
 from forebay._observe.ticks import Wait
-from forebay._pool.lease import AsyncLease, BaseLease, Lease
-from forebay._pool.patience import AsyncPatientLease, PatientLease, visits
+from forebay._pool.lease import AsyncLease, BaseLease, Lease, observers
+from forebay._pool.patience import AsyncPatientLease, PatientLease
 from forebay._pool.pooled import Pooled
 from forebay._pool.waits import end_wait
 from forebay._tenancy.context import ScopedName, current
@@ -52,12 +52,12 @@ _hidden = ContextVar("forebay.hidden", default=False)
 
 def watch_process(watcher: Watcher) -> None:
     _everywhere.append(watcher)
-    visits.add(watcher)
+    observers.add(watcher)
 
 
 def unwatch_process(watcher: Watcher) -> None:
     _everywhere.remove(watcher)
-    visits.discard(watcher)
+    observers.discard(watcher)
 
 
 @contextmanager
@@ -79,7 +79,7 @@ class Scope:
     is_request = False  # somebody waits for its answer, as nobody does for a job's
 
     def __init__(self) -> None:
-        visits.add(Scope)  # for good: an expired name can turn up at any later time
+        observers.add(Scope)  # for good: an expired name can turn up at any later time
         self.tenant: str | None = None
         self.route: str | None = None  # for a framework's integration to fill in
         self.refusals: list[Error] = []  # the latest, if there was one

@@ -15,7 +15,8 @@ from typing import Any, Generic, TypeVar, cast
 from forebay._core import BACKGROUND
 from forebay._errors import ConfigError, Error, PoolClosed
 from forebay._pool.engine import Engine
-from forebay._pool.patience import Patience, current_patience, visits
+from forebay._pool.lease import observers
+from forebay._pool.patience import Patience, current_patience
 from forebay._pool.runtime import Signal, drive
 from forebay._pool.sweep_results import Progress, Sweep, check_function, not_a_connection
 from forebay._tenancy import checkpoint as checkpoints
@@ -84,7 +85,7 @@ class Sweeper(Generic[T]):
         self._groups: dict[object, list[str]] = {}
         self._to_visit: deque[str] = deque()
         self._running: dict[_Call, None] = {}
-        self._ended = Signal(engine.runtime, monotonic)
+        self._ended = Signal(engine.runtime)
 
     async def run(self) -> Sweep[T]:
         self._engine.start()
@@ -187,12 +188,12 @@ class Sweeper(Generic[T]):
 
     async def _visit(self, call: _Call) -> Any:
         current_patience.set(self._patience)
-        visits.add(call)
+        observers.add(call)
         try:
             with tenant(call.name):
                 result = await self._engine.runtime.call(self._function, call.name, blocks=False)
         finally:
-            visits.discard(call)
+            observers.discard(call)
         if self._checkpoint is not None:
             try:
                 self._checkpoint.add(call.name)

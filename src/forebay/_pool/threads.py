@@ -51,13 +51,13 @@ class Threads:
         try:
             self._spare_workers.pop()
         except IndexError:
-            _start_thread("forebay worker", self._work)
+            start_thread("forebay worker", self._work)
 
     def ring(self) -> None:
         self.wake(self._alarm)
 
     def start(self, tend: Callable[[], float | None]) -> None:
-        _start_thread("forebay janitor", lambda: self._keep_tending(tend))
+        start_thread("forebay janitor", lambda: self._keep_tending(tend))
 
     def is_elsewhere(self) -> bool:
         return False
@@ -127,7 +127,7 @@ def bounded(function: Callable[..., Any], deadline: float) -> Callable[..., Any]
     return call_async if inspect.iscoroutinefunction(function) else call
 
 
-def _start_thread(name: str, target: Callable[[], None]) -> None:
+def start_thread(name: str, target: Callable[[], None]) -> None:
     pid = os.getpid()
 
     def run() -> None:

@@ -1,4 +1,4 @@
-"""A bounded cache from tenants' names to their routes."""
+"""From tenants' names to their routes: where they come from, and a bounded cache of them."""
 
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable

@@ -51,9 +51,7 @@ class Binding(NamedTuple):
     role: str | None = None
     settings: tuple[tuple[str, str], ...] = ()
     database: str | None = None  # MySQL's current database, or the one that a MongoDB handle is for
-    among_tenants: bool = (
-        False  # the central route's, where a pooler may give it the sessions of bound tenants
-    )
+    among_tenants: bool = False  # the central route's, to which a pooler may give bound tenants' sessions
 
 
 UNBOUND = Binding()

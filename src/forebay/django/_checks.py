@@ -14,6 +14,7 @@ from django.db import DEFAULT_DB_ALIAS, connections
 from forebay._errors import ConfigError
 from forebay._tenancy.urls import PLACEHOLDER
 from forebay.django._config import (
+    BINDING,
     CENTRAL,
     ENGINE,
     get_pool,
@@ -76,7 +77,7 @@ def _check_settings() -> Iterator[checks.CheckMessage]:
             yield _error(3, f'Remove CONN_MAX_AGE from DATABASES["{alias}"]: the pool keeps connections.')
         if alias == CENTRAL and names_tenant(database):
             yield _error(4, f'DATABASES["{CENTRAL}"] is the same for every tenant; remove {PLACEHOLDER}.')
-        if is_central(alias) and pool_options(database).keys() - {"schema", "role", "settings"}:
+        if is_central(alias) and pool_options(database).keys() - set(BINDING):
             yield _error(4, f'DATABASES["{CENTRAL}"] shares the default pool; move its pool settings there.')
     if tenant_aliases() and DEFAULT_DB_ALIAS not in tenant_aliases():
         yield _error(5, f'Tenants must be in DATABASES["default"]; name the shared database "{CENTRAL}".')

@@ -22,7 +22,7 @@ from forebay._tenancy.urls import PLACEHOLDER
 
 ENGINE = "forebay.django"
 CENTRAL = "central"
-_BINDING = ("schema", "role", "settings")
+BINDING = ("schema", "role", "settings")
 _FOR_PSYCOPG = ("context", "cursor_factory", "prepare_threshold", "row_factory")
 _NOT_FOR_LIBPQ = {"pool", "assume_role", "isolation_level", "server_side_binding", *_FOR_PSYCOPG}
 _EXTENSION_TYPES = "SELECT typname, oid, typarray FROM pg_type WHERE typname IN ('hstore', 'citext')"
@@ -44,7 +44,7 @@ def pool_options(database: Mapping[str, Any]) -> dict[str, Any]:
 def names_tenant(database: Mapping[str, Any]) -> bool:
     options = pool_options(database)
     parts = [database["NAME"], database["USER"], database["OPTIONS"].get("assume_role")]
-    return PLACEHOLDER in repr([*parts, *map(options.get, _BINDING)])
+    return PLACEHOLDER in repr([*parts, *map(options.get, BINDING)])
 
 
 @cache
@@ -100,7 +100,7 @@ def _build(alias: str) -> Pool[Any]:
     refuse_unsafe_settings()
     wrapper: Any = connections[alias]
     database = wrapper.settings_dict
-    options = {key: value for key, value in pool_options(database).items() if key not in _BINDING}
+    options = {key: value for key, value in pool_options(database).items() if key not in BINDING}
     if database["TEST"].get("RUNNING"):  # a test case's transaction lasts as long as its class
         options |= {"idle_in_transaction_timeout": None, "hold_warning": None}
     if alias == DEFAULT_DB_ALIAS and is_central(CENTRAL):
