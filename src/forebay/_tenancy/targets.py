@@ -88,36 +88,45 @@ class Template:
         self.has_tenants = any(PLACEHOLDER in text for text in (*names, *(v for _, v in binding.settings)))
 
     def route(self, tenant: str, *, central: bool = False) -> TenantRoute:
-        login, database = address = self.address
-        if login.family == "mysql":
+        address, binding = self.address, self.binding
+        family = address.login.family
+        if family == "mysql":
             return self._mysql_route(tenant, central)
-        if login.family == "mongodb":
+        if family == "mongodb":
             return self._mongodb_route(tenant, central)
+        if self.names_endpoint:
+            address = self._fill_address(tenant)
+        if binding is not UNBOUND:
+            binding = self._fill_binding(tenant)
+        server, vouched = address.login.server, not self.names_endpoint
+        return TenantRoute(
+            tenant, address, server, central, vouched, leaves_caches=bool(binding.schemas), binding=binding
+        )
+
+    def _fill_address(self, tenant: str) -> Address:
+        login, database = self.address
         if login.user and PLACEHOLDER in login.user:
             login = login._replace(user=_fill_name(login.user, tenant, _SYSTEM_ROLES))
         if database and login.driver == "sqlite":
             database = _fill_path(database, tenant)
         elif database:
             database = _fill_name(database, tenant, _SYSTEM_DATABASES)
-        if self.names_endpoint:
-            address = Address(login, database)
-        schemas, role, settings, *_ = binding = self.binding
-        if binding is not UNBOUND:
-            binding = Binding(
-                tuple(_fill_name(schema, tenant, _SYSTEM_SCHEMAS) for schema in schemas),
-                role and _fill_name(role, tenant, _SYSTEM_ROLES),
-                tuple((name, value.replace(PLACEHOLDER, tenant)) for name, value in settings),
-            )
-            # The login may become every tenant's role, and a later schema is every tenant's.
-            is_login = role != binding.role == login.user == self.address.login.user
-            if is_login or any(
-                own != name and name in schemas for own, name in zip(schemas, binding.schemas, strict=True)
-            ):
+        return Address(login, database)
+
+    def _fill_binding(self, tenant: str) -> Binding:
+        """Plain loops, since a pool with more tenants than it caches comes here for most checkouts."""
+        pattern, schemas, settings = self.binding, [], []
+        for own in pattern.schemas:
+            name = _fill_name(own, tenant, _SYSTEM_SCHEMAS)
+            if name != own and name in pattern.schemas:  # a later schema is every tenant's
                 raise unknown(tenant)
-        vouched = not self.names_endpoint
-        return TenantRoute(
-            tenant, address, login.server, central, vouched, leaves_caches=bool(schemas), binding=binding
-        )
+            schemas.append(name)
+        role = pattern.role and _fill_name(pattern.role, tenant, _SYSTEM_ROLES)
+        if role != pattern.role and role == self.address.login.user:  # which may become every tenant's role
+            raise unknown(tenant)
+        for name, value in pattern.settings:
+            settings.append((name, value.replace(PLACEHOLDER, tenant)))
+        return Binding(tuple(schemas), role, tuple(settings))
 
     def _mysql_route(self, tenant: str, central: bool) -> TenantRoute:
         """The database is part of the binding wherever a socket might go on to serve another."""
