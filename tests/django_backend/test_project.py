@@ -97,6 +97,23 @@ def test_a_server_that_runs_no_checks_refuses_django_tenants_too(manage):
     assert "forebay.E001" in manage("shell", "-c", query, settings=unsafe, status=1)
 
 
+def test_the_app_keeps_cache_keys_apart_before_any_model_loads_the_backend(manage):
+    script = (
+        "import forebay; from django.core.cache import cache\n"
+        "with forebay.tenant('a'): cache.set('key', 1)\n"
+        "with forebay.tenant('b'): print(cache.get('key'))"
+    )
+    settings = {"INSTALLED_APPS": ["forebay.django"], "FOREBAY_SHARED_APPS": []}
+    assert manage("shell", "-c", script, settings=settings).endswith("None\n")
+
+
+@pytest.mark.parametrize("apps", [[], ["forebay.django"]])
+def test_a_server_is_told_if_the_app_is_missing(manage, apps):
+    script = "from forebay.django import get_pool; get_pool()"
+    output = manage("shell", "-c", script, settings={"INSTALLED_APPS": apps, "FOREBAY_SHARED_APPS": []})
+    assert output.count('add "forebay.django" to INSTALLED_APPS') == (0 if apps else 1)
+
+
 def test_behind_pgbouncer(manage, postgres, name):
     script = (
         "import forebay; from forebay.django import create_tenant; create_tenant('a'); create_tenant('b')\n"

@@ -12,6 +12,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, connections
 
 from forebay._errors import ConfigError
+from forebay._observe.log import logger
 from forebay._tenancy.urls import PLACEHOLDER
 from forebay.django._config import (
     BINDING,
@@ -52,6 +53,16 @@ def refuse_unsafe_settings() -> None:
     for error in _check_settings():
         if not error.is_silenced():
             raise ImproperlyConfigured(f"({error.id}) {error.msg}")
+
+
+def warn_if_app_is_missing() -> None:
+    """Without the app, Django loads the backend with the first model that has no `db_table`, or later."""
+    if not any(app.startswith(ENGINE) for app in settings.INSTALLED_APPS):
+        logger.warning(
+            'add "%s" to INSTALLED_APPS: without it a process may use the cache before its keys are kept '
+            "apart by tenant, and there is no migrate_tenants command",
+            ENGINE,
+        )
 
 
 def _error(number: int, message: str) -> checks.CheckMessage:

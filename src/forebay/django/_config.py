@@ -93,11 +93,13 @@ def register_extension_types(handle: Any) -> None:
 
 
 def _build(alias: str) -> Pool[Any]:
-    from forebay.django._checks import refuse_unsafe_settings
+    from forebay.django._checks import refuse_unsafe_settings, warn_if_app_is_missing
 
     if not is_pooled(alias):
         raise ImproperlyConfigured(f'DATABASES["{alias}"] needs "ENGINE": "{ENGINE}"')
     refuse_unsafe_settings()
+    if alias in tenant_aliases():
+        warn_if_app_is_missing()
     wrapper: Any = connections[alias]
     database = wrapper.settings_dict
     options = {key: value for key, value in pool_options(database).items() if key not in BINDING}

@@ -4,10 +4,10 @@ from django.apps import AppConfig
 
 
 class ForebayConfig(AppConfig):
-    """Adds the commands. Nothing that keeps tenants apart depends on it."""
+    """Adds the commands, and loads the backend's guards before any request or task can run."""
 
     name = "forebay.django"
     label = "forebay"
 
     def ready(self) -> None:
-        import_module("forebay.django.base")  # so that its checks run even if no alias names it
+        import_module("forebay.django.base")

@@ -169,6 +169,6 @@ class DatabaseWrapper(stock.DatabaseWrapper):
             yield cursor
 
 
-# Here rather than in an app or a router, so that no setting can leave them out.
+# Here rather than in the app, so that no query runs without them, whatever the settings.
 _hooks.install()
 _checks.register()
