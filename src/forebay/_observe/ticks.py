@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from heapq import nlargest
 from typing import Any
 
 from forebay._core import Route
@@ -17,6 +18,7 @@ BRIEF = BOUNDS[0]  # a hold this short is only counted
 NOTICEABLE = 0.005  # a wait this long has delayed its request
 # What can hold a request up without the pool being short of anything.
 NOT_QUEUEING = frozenset({"connect", "outage", "lookup", "drain", "background"})
+_NAMES_WEIGHED = 64  # the heaviest, of which a period keeps fewer
 
 
 @dataclass(eq=False, slots=True)
@@ -92,7 +94,7 @@ class _Accounts(defaultdict[str, "defaultdict[str, Any]"]):
         super().__init__(lambda: defaultdict(int))
 
     def top(self, more: Iterable[Usage] = ()) -> tuple[Usage, ...]:
-        names = sorted(self, key=lambda name: -self[name]["held"] - self[name]["waited"])[:64]
+        names = sorted(self, key=lambda name: -self[name]["held"] - self[name]["waited"])[:_NAMES_WEIGHED]
         return top_usage([[Usage(name, **self[name]) for name in names], more])
 
 
@@ -104,21 +106,22 @@ def summarize(ticks: Sequence[Tick], now: float, counts: tuple[int, ...]) -> Per
     """Only reads. The last tick may still be growing, and then ends with `now` and `counts`."""
     if not ticks:
         return Period()
-    sites, tenants = _Accounts(), _Accounts()
+    tallies = [tally for tick in ticks for tally in tick.tallies]
+    waits = [wait for tick in ticks for wait in tick.waits]
+    sites, tenants = _Accounts(), _heaviest_tenants(tallies, waits)
     brief = unwaited = 0
     held = in_database = 0.0
-    for tally in [tally for tick in ticks for tally in tick.tallies]:
+    for tally in tallies:
         short, leases, slow = tally.brief, tally.brief + tally.longer, tally.had_waited
         brief, unwaited = brief + short, unwaited + leases - slow
         held, in_database = held + tally.held, in_database + tally.in_database
-        tenant = tenant_of(tally.route)
-        for account in (sites[tally.site.name], tenants[tenant]) if tenant else (sites[tally.site.name],):
+        site, tenant = sites[tally.site.name], tenants.get(tenant_of(tally.route) or "")
+        for account in (site,) if tenant is None else (site, tenant):
             account["leases"] += leases
             account["held"] += tally.held
             account["in_database"] += tally.in_database
             account["background"] += leases * tally.background
             account["longest_hold"] = max(account["longest_hold"], tally.longest, tally.held / (leases or 1))
-    waits = [wait for tick in ticks for wait in tick.waits]
     causes = _add_waits(waits, sites, tenants)
     routes = _add_served([served for tick in ticks for served in tick.served], sites)
     hold = Histogram.of([hold for tick in ticks for hold in tick.holds], zeros=brief)
@@ -159,6 +162,21 @@ def waited(waits: Iterable[Wait]) -> list[float]:
     return durations
 
 
+def _heaviest_tenants(tallies: list[Tally], waits: list[Wait]) -> _Accounts:
+    """An empty account for each. One for every tenant would keep the garbage collector busy."""
+    weights: defaultdict[str, float] = defaultdict(float)
+    for tally in tallies:
+        if tenant := tenant_of(tally.route):
+            weights[tenant] += tally.held
+    for wait in waits:
+        if wait.tenant:
+            weights[wait.tenant] += wait.seconds + sum(wait.alike or ())
+    accounts = _Accounts()
+    for tenant in nlargest(_NAMES_WEIGHED, weights, key=weights.__getitem__):
+        accounts[tenant] = defaultdict(int)
+    return accounts
+
+
 def _add_waits(waits: list[Wait], sites: _Accounts, tenants: _Accounts) -> tuple[Waits, ...]:
     causes = _Accounts()
     for wait in waits:
@@ -173,7 +191,7 @@ def _add_waits(waits: list[Wait], sites: _Accounts, tenants: _Accounts) -> tuple
         cause["delay"] += sum(delays)
         cause["timeouts"] += wait.refusal == "timeout"
         cause["shed"] += wait.refusal == "shed"
-        for account in (wait.tenant and tenants[wait.tenant], wait.site and sites[wait.site.name]):
+        for account in (wait.tenant and tenants.get(wait.tenant), wait.site and sites[wait.site.name]):
             if isinstance(account, dict):
                 account["waited"] += seconds
                 account["delayed"] += delayed * (wait.cause not in NOT_QUEUEING)
