@@ -226,7 +226,8 @@ def at(site: str, route: str | None) -> str:
 
 
 def counted(count: float, noun: str) -> str:
-    return f"{count:,.0f} {noun}{'' if round(count) == 1 else 's'}"
+    ending = "" if round(count) == 1 else "es" if noun.endswith("s") else "s"
+    return f"{count:,.0f} {noun}{ending}"
 
 
 def rate(per_second: float) -> str:

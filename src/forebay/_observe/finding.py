@@ -21,12 +21,13 @@ class Finding:
 
     def __str__(self) -> str:
         lines = f"{self.code}: {self.summary}", f"  Remedy: {self.remedy}", f"  Price: {self.price}"
-        return "\n".join(map(_printable, lines))
+        return "\n".join(map(printable, lines))
 
     def to_json(self) -> dict[str, Any]:
         """For `json.dumps`. `Finding(**data)` reads it back."""
         return asdict(self)
 
 
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+def printable(value: object) -> str:
+    """Spell out what a terminal would obey or hide: controls, escapes, direction marks and surrogates."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))

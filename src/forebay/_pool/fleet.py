@@ -15,6 +15,7 @@ from forebay._core import Failure, Reason, Scheduler, Slot, State, Ticket, curre
 from forebay._fleet import Fleet
 from forebay._fleet.member import Member
 from forebay._fleet.records import Usage
+from forebay._fleet.sharing import PROFILE_WEIGHTS
 from forebay._pool.errands import using_last_room
 from forebay._pool.threads import start_thread
 
@@ -26,7 +27,6 @@ _CHURNS_FOR = 5.0
 _NESTS_FOR = 60.0
 _REFUSED_FOR = 1.0
 _SPARE = 2
-_WEIGHTS = {"api": 1.0, "worker": 0.5}
 
 
 class Seat:
@@ -87,7 +87,7 @@ class Seat:
     # The rest is for the member's thread.
 
     def weight(self) -> float:
-        return self.fleet.weight or _WEIGHTS[self._config.settings.profile]
+        return self.fleet.weight or PROFILE_WEIGHTS[self._config.settings.profile]
 
     def is_over(self) -> bool:
         if (engine := self._engine()) is None:

@@ -60,9 +60,7 @@ class AbstractNames:
         )
 
     def trusts(self, connection: _socket.socket) -> bool:
-        credentials = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, struct.calcsize("iII"))
-        user: int = struct.unpack("iII", credentials)[1]
-        return user == os.geteuid()
+        return peer_uid(connection) == os.geteuid()
 
     def vouches_for(self, address: Address) -> bool:
         return user_of(address.pid) == os.geteuid()
@@ -96,6 +94,13 @@ class SocketFiles:
 
     def vouches_for(self, address: Address) -> bool:
         return True
+
+
+def peer_uid(connection: _socket.socket) -> int:
+    """The user at the other end of a Unix socket, on Linux."""
+    credentials = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, struct.calcsize("iII"))
+    user: int = struct.unpack("iII", credentials)[1]
+    return user
 
 
 def private_directory(parent: Path) -> Path:
