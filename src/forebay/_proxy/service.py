@@ -1,6 +1,7 @@
 """A running proxy: it starts the parts, reloads them, and shuts them down."""
 
 import asyncio
+import gc
 import signal
 import socket
 from collections.abc import Callable, Coroutine
@@ -35,7 +36,9 @@ async def serve(load: Load) -> None:
         process.become(config.user)
         process.open_log(config)
         with process.pidfile(config.pidfile), serving_metrics(config):
-            await Service(config, load).run()
+            service = Service(config, load)
+            gc.freeze()  # or each full collection would stall every client while it walks the modules
+            await service.run()
 
 
 def check(config: ProxyConfig) -> None:
