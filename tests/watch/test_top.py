@@ -10,10 +10,11 @@ from dataclasses import replace
 import pytest
 from rich.console import Console
 
-from forebay._cli.text import literal, printable
+from forebay._cli.text import literal
 from forebay._cli.views import frame
 from forebay._cli.views.scene import Source, look
 from forebay._cli.views.terminal import Screen
+from forebay._observe.finding import printable
 from forebay._observe.histogram import Histogram
 from forebay._observe.report import Usage
 from tests.watch.conftest import HOSTILE, POOL, forebay

@@ -95,8 +95,8 @@ def plan(file: Path | None, **options: Any) -> None:
     """
     import json
 
-    from forebay._cli.text import printable
     from forebay._errors import ConfigError
+    from forebay._observe.finding import printable
     from forebay._plan.report import as_json
 
     try:
@@ -134,7 +134,7 @@ def _work_out(file: Path | None, options: dict[str, Any]) -> Report:
 
 
 def _write_page(report: Report, path: Path, file: Path | None) -> None:
-    from forebay._cli.text import printable
+    from forebay._observe.finding import printable
     from forebay._plan.page import render
 
     inputs = [Path(each) for each in (file, report.plan.traffic.trace) if each and each != "-"]

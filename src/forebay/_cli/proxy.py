@@ -71,8 +71,8 @@ def proxy(
     if not check:  # every user of the machine can read a command line, and a URL may hold a password
         setproctitle(" ".join(["forebay", *(re.sub("(?s)://.*", "://...", word) for word in sys.argv[1:])]))
 
-    from forebay._cli.text import printable
     from forebay._errors import ConfigError
+    from forebay._observe.finding import printable
     from forebay._proxy import service
     from forebay._proxy.assembly import read_overrides
     from forebay._proxy.config import ProxyConfig

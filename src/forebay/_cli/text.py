@@ -1,25 +1,10 @@
-"""Users' text, such as a tenant's name, as it may be shown in a terminal."""
+"""Users' text, such as a tenant's name, as rich may show it. For `click.echo`, `printable` is enough."""
 
-from __future__ import annotations
+from rich.text import Text
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from rich.text import Text
-
-
-def printable(value: object) -> str:
-    """Spell out what a terminal would obey or hide: controls, escapes, direction marks and surrogates.
-
-    For `click.echo`; rich needs `literal`.
-    """
-    return "".join(
-        char if char.isprintable() else char.encode("unicode_escape").decode() for char in str(value)
-    )
+from forebay._observe.finding import printable
 
 
 def literal(value: object, style: str = "") -> Text:
     """Printable text in which rich looks for neither markup nor emoji codes."""
-    from rich.text import Text
-
     return Text(printable(value), style)

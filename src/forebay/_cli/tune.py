@@ -78,8 +78,8 @@ def _measure(url: str, sql: str, options: Options) -> Curve:
     from rich.console import Console
 
     from forebay._cli.signals import deferred_signals
-    from forebay._cli.text import printable
     from forebay._errors import Error
+    from forebay._observe.finding import printable
     from forebay._tune import sweep
 
     with deferred_signals() as exit_if_signalled, Console(stderr=True).status("Connecting") as status:
@@ -99,7 +99,7 @@ def _show(curve: Curve) -> None:
     import sys
     import textwrap
 
-    from forebay._cli.text import printable
+    from forebay._observe.finding import printable
     from forebay._tune.plot import plot
 
     width = shutil.get_terminal_size().columns

@@ -1,9 +1,9 @@
 """Options and addresses of sockets, on either side."""
 
 import socket
-import struct
 from typing import Any
 
+from forebay._observe.channel import places
 from forebay._proxy.config import ProxyConfig
 
 
@@ -30,9 +30,7 @@ def peer_uid(sock: Any) -> int | None:
     """Who is at the other end of a Unix socket, where the system says."""
     if sock.family != socket.AF_UNIX or not hasattr(socket, "SO_PEERCRED"):
         return None
-    credentials = struct.Struct("iII")
-    uid: int = credentials.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size))[1]
-    return uid
+    return places.peer_uid(sock)
 
 
 def host_and_port(address: object) -> tuple[str, int]:

@@ -5,14 +5,10 @@ from collections.abc import Sequence
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
-from forebay._cli.text import printable
+from forebay._observe.finding import printable
 
 _ROOM_FOR_A_NAME = 18
 _GAP = "  "
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
 
 
 def span(seconds: float) -> str:

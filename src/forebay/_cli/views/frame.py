@@ -9,10 +9,12 @@ from math import ceil
 
 from rich.text import Text
 
-from forebay._cli.text import literal, printable
+from forebay._cli.text import literal
 from forebay._cli.views import wording
-from forebay._cli.views.figures import counted, grid, shortened, span
+from forebay._cli.views.figures import grid, shortened, span
 from forebay._cli.views.scene import Patient, Scene
+from forebay._observe.evidence import counted
+from forebay._observe.finding import printable
 from forebay._observe.report import Report, Usage
 
 _BLOCKS = " ▁▂▃▄▅▆▇█"

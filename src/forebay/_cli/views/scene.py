@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from forebay._cli.views.figures import counted
 from forebay._errors import Error, Unavailable
 from forebay._examine.report import Unseen
 from forebay._observe.channel.applications import Application, Process, by_application, findings_of
 from forebay._observe.channel.places import chosen_place
 from forebay._observe.channel.reader import call
+from forebay._observe.evidence import counted
 from forebay._observe.finding import Finding
 from forebay._observe.report import Report
 

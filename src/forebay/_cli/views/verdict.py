@@ -14,9 +14,9 @@ from rich.text import Text
 
 from forebay._cli.text import literal
 from forebay._cli.views import wording
-from forebay._cli.views.figures import counted
 from forebay._cli.views.scene import Patient, Scene
 from forebay._examine.report import Cell, Examination, Table, Unseen
+from forebay._observe.evidence import counted
 from forebay._observe.finding import Finding
 
 _VERSION = 1

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.text import Text
 
-from forebay._cli.views.figures import counted, grid, span
+from forebay._cli.views.figures import grid, span
+from forebay._observe.evidence import counted
 from forebay._observe.report import Report
 
 if TYPE_CHECKING:
