@@ -1,11 +1,11 @@
 """WSGI middleware: the tenant of each request, a fair admission gate, and the pool's errors as statuses."""
 
-import select
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
+from forebay._drivers.sockets import peer_has_closed
 from forebay._pool.runtime import drive
 from forebay._web.middleware import Answer, Exchange, Middleware, RequestRecord
 from forebay._web.sources import Request, from_header, from_path, from_subdomain
@@ -67,11 +67,7 @@ class _Exchange(Exchange):
         """WSGI itself cannot tell, but some servers pass their socket."""
         environ = self.request.raw
         client = environ.get("gunicorn.socket") or environ.get("werkzeug.socket")
-        if client is None:
-            return False
-        poller = select.poll()
-        poller.register(client, getattr(select, "POLLRDHUP", select.POLLHUP))
-        return bool(poller.poll(0))
+        return client is not None and peer_has_closed(client)
 
     def start_response(
         self, status: str, headers: list[tuple[str, str]], exc_info: Any = None

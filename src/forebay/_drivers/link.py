@@ -89,8 +89,7 @@ class Link(ABC):
         self.running += 1
         if self.revoked is not None:
             self.running -= 1
-            self.work_lost = False
-            raise self.revoked()
+            raise self.revocation(self.revoked)
         self.clocked -= monotonic()
 
     def leave(self) -> None:
@@ -98,11 +97,22 @@ class Link(ABC):
         self.clocked += now
         self.running -= 1
 
+    def revocation(self, revoked: Callable[[], Exception]) -> Exception:
+        """The error to raise to the borrower, who from then on has lost no work unawares."""
+        self.work_lost = False
+        return revoked()
+
+    def revoke_if_idle(self, limit: float, now: float, error: Callable[[], Exception]) -> None:
+        """For `police`, where no server ends a transaction that does nothing."""
+        if limit and not self.running and now - self.quiet_since > limit and self.in_transaction():
+            self.revoked = error
+            if self.running:  # the holder came back just in time
+                self.revoked = None
+
     def blame_revocation(self, error: BaseException) -> None:
         """For a call that failed. If the pool has ended the lease, the driver's error is only an effect."""
         if self.revoked is not None and isinstance(error, Exception):
-            self.work_lost = False
-            raise self.revoked() from error
+            raise self.revocation(self.revoked) from error
 
     def doom(self, error: Callable[[], Exception]) -> None:
         """An error has rolled back earlier work. Nothing that follows may commit as if it had not."""
@@ -157,6 +167,10 @@ class Link(ABC):
 
     async def ping(self, deadline: float) -> None:  # noqa: B027
         """Raise unless the server answers."""
+
+    async def server_use(self, deadline: float) -> tuple[int, int] | None:
+        """How many connections the server allows, and how many all its clients have. None if unknown."""
+        return None
 
     @abstractmethod
     async def finds(self, address: Address, deadline: float) -> bool:

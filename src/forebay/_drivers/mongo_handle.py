@@ -100,8 +100,7 @@ class Lent(Seated):
         if link is None:
             raise released()
         if link.revoked is not None:
-            link.work_lost = False
-            raise link.revoked()
+            raise link.revocation(link.revoked)
         return link
 
     def _get_bound_session(self) -> Any:

@@ -27,7 +27,7 @@ from pymongo.message import _UNPACK_REPLY
 from pymongo.synchronous.pool import Connection, Pool
 
 from forebay._drivers.link import Io
-from forebay._drivers.sockets import close_if_stranded
+from forebay._drivers.sockets import close_if_stranded, disown_socket
 
 # The base of a class that calls methods of the PyMongo class that it is mixed into.
 if TYPE_CHECKING:
@@ -83,12 +83,7 @@ class _Watch:
         self.socket.close()
 
     def disown(self) -> None:
-        with suppress(OSError):
-            if os.path.sameopenfile(self._driver_fd, self.socket.fileno()):
-                nothing = os.open(os.devnull, os.O_RDWR)
-                os.dup2(nothing, self._driver_fd, inheritable=False)
-                os.close(nothing)
-        self.socket.close()
+        disown_socket(self.socket, self._driver_fd)
 
 
 class _Connection(Mixin):  # type: ignore[misc]

@@ -167,6 +167,11 @@ class MongoLink(Link):
             raise ConnectionFailure("no member of the cluster answers")
         await self._command("ping", ReadPreference.PRIMARY_PREFERRED, deadline)
 
+    async def server_use(self, deadline: float) -> tuple[int, int]:
+        status = await self._command({"serverStatus": 1, "metrics": 0, "wiredTiger": 0}, None, deadline)
+        used = int(status["connections"]["current"])
+        return used + int(status["connections"]["available"]), used
+
     async def finds(self, address: Address, deadline: float) -> bool:
         return True  # a login cannot see the others
 
@@ -202,12 +207,9 @@ class MongoLink(Link):
             return await result(self._client.admin.command(command, read_preference=preference))
 
     def police(self, timeouts: Timeouts, now: float) -> None:
-        limit = timeouts.idle_in_transaction
-        if limit and not self.running and now - self.quiet_since > limit and self.in_transaction():
-            message = "the transaction sat idle past idle_in_transaction_timeout, and was aborted"
-            self.revoked = partial(IdleInTransactionTimeout, message, _EXCEEDED_TIME_LIMIT)
-            if self.running:  # the holder came back just in time
-                self.revoked = None
+        message = "the transaction sat idle past idle_in_transaction_timeout, and was aborted"
+        error = partial(IdleInTransactionTimeout, message, _EXCEEDED_TIME_LIMIT)
+        self.revoke_if_idle(timeouts.idle_in_transaction, now, error)
 
     # A borrower's operation runs inside `with link`
 
@@ -223,8 +225,7 @@ class MongoLink(Link):
         if not isinstance(error, Exception) or isinstance(error, ConnectionFailure):
             self.fault = Fault.INTERRUPTED  # the next borrower must not wait for what may still be running
         if self.revoked is not None and isinstance(error, PyMongoError | OSError):
-            self.work_lost = False
-            raise self.revoked() from error
+            raise self.revocation(self.revoked) from error
 
     def is_overdue(self) -> bool:
         limit = self._statement_timeout + _RETRY_GRACE if self._statement_timeout else inf

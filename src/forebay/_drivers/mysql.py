@@ -191,6 +191,11 @@ class MysqlLink(SocketLink):
     async def ping(self, deadline: float) -> None:
         await self.bounded(self._ping(), deadline)
 
+    async def server_use(self, deadline: float) -> tuple[int, int]:
+        [(limit,)] = await self.bounded(self._rows("SELECT @@max_connections"), deadline)
+        [(_, used)] = await self.bounded(self._rows("SHOW GLOBAL STATUS LIKE 'Threads_connected'"), deadline)
+        return int(limit), int(used)
+
     async def finds(self, address: Address, deadline: float) -> bool:
         return True  # endpoints differ by login, and an ordinary user cannot list those
 
@@ -287,10 +292,8 @@ class MysqlLink(SocketLink):
                 self.revoked = partial(
                     self.statement_timeout, 3024, "the statement ran past statement_timeout"
                 )
-        elif self._idle_limit and now - self.quiet_since > self._idle_limit and self.in_transaction():
-            self.revoked = self._idle_error
-            if self.running:  # the holder came back just in time
-                self.revoked = None
+        else:
+            self.revoke_if_idle(self._idle_limit, now, self._idle_error)
 
     # A borrower's calls
 

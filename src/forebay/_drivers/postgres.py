@@ -38,6 +38,16 @@ _SOURCES = (
 )
 _SET_FOR_THE_LOGIN = {"database", "user", "database user", "client"}
 _SET_ON_PURPOSE = {"global", *_SET_FOR_THE_LOGIN}
+USABLE_CONNECTIONS = (
+    "pg_catalog.current_setting('max_connections')::int"
+    " - pg_catalog.current_setting('superuser_reserved_connections')::int"
+    " - coalesce(pg_catalog.current_setting('reserved_connections', true)::int, 0)"
+)
+# Any role sees the database and the user of every session, which is all that this needs.
+_SERVER_USE = (
+    f"SELECT {USABLE_CONNECTIONS}, count(*) FROM pg_catalog.pg_stat_get_activity(NULL)"
+    " WHERE datid IS NOT NULL AND usesysid IS NOT NULL AND leader_pid IS NULL"
+)
 # DISCARD ALL, spelt out: that command cannot share a round trip with others.
 RESET = (
     "SET SESSION AUTHORIZATION DEFAULT;RESET ROLE;RESET ALL;CLOSE ALL;UNLISTEN *;DEALLOCATE ALL;"
@@ -170,6 +180,12 @@ class PostgresLink(SocketLink):
 
     async def ping(self, deadline: float) -> None:
         await self.script("SELECT", deadline)
+
+    async def server_use(self, deadline: float) -> tuple[int, int] | None:
+        if self.pooler is not None:  # its server is not ours to fill
+            return None
+        [(limit, used)] = await self.rows(_SERVER_USE, deadline)
+        return int(limit), int(used)
 
     async def finds(self, address: Address, deadline: float) -> bool:
         if self.pooler or address.database is None:  # a pooler has its own names for databases

@@ -90,8 +90,7 @@ class PymysqlHandle(Handle, Connection):  # type: ignore[misc]
             link.leave()
         # The pool reads this socket while it closes it, and a killed function may return a value.
         if sql is not None and link.revoked is not None:
-            link.work_lost = False
-            raise link.revoked()
+            raise link.revocation(link.revoked)
         return result
 
     def _end_transaction(self, method: Callable[[], Any]) -> None:

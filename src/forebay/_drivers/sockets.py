@@ -32,6 +32,27 @@ def close_if_stranded(transport: Any) -> None:
         sock.close()
 
 
+def disown_socket(own: socket.socket, driver_fd: int) -> None:
+    """Point the driver's descriptor at nothing, so that even its finalizer cannot reach the server."""
+    with suppress(OSError), open(os.devnull, "rb+") as nothing:  # noqa: PTH123
+        if _is_same(own, driver_fd):
+            os.dup2(nothing.fileno(), driver_fd, inheritable=False)
+    own.close()
+
+
+def peer_has_closed(sock: socket.socket) -> bool:
+    poller = select.poll()
+    poller.register(sock, getattr(select, "POLLRDHUP", select.POLLHUP))
+    return bool(poller.poll(0))
+
+
+def _is_same(own: socket.socket, driver_fd: int) -> bool:
+    try:
+        return os.path.sameopenfile(driver_fd, own.fileno())
+    except OSError:
+        return False
+
+
 class SocketLink(Link):
     def __init__(self, io: Io, fd: int, *, keepalive: bool = True) -> None:
         super().__init__(io)
@@ -73,11 +94,7 @@ class SocketLink(Link):
             self._socket.close()
 
     def disown(self) -> None:
-        # Point the driver's descriptor at nothing, so that even its finalizer cannot reach the server.
-        with suppress(OSError), open(os.devnull, "rb+") as nothing:  # noqa: PTH123
-            if self._driver_has_socket():
-                os.dup2(nothing.fileno(), self._driver_fd, inheritable=False)
-        self._socket.close()
+        disown_socket(self._socket, self._driver_fd)
 
     @abstractmethod
     def hang_up(self) -> None:
@@ -91,24 +108,13 @@ class SocketLink(Link):
         with suppress(Exception):
             await self.io.within(self.cancel(deadline), deadline)
 
-    def _driver_has_socket(self) -> bool:
-        try:
-            return os.path.sameopenfile(self._driver_fd, self._socket.fileno())
-        except OSError:
-            return False
-
-    def _peer_has_closed(self) -> bool:
-        poller = select.poll()
-        poller.register(self._socket, getattr(select, "POLLRDHUP", select.POLLHUP))
-        return bool(poller.poll(0))
-
     async def _ends_by(self, deadline: float) -> bool:
         while monotonic() < deadline and await self.io.readable(self._socket.fileno(), deadline):
             # A call in progress must get every byte, or it could return a part of its rows as all.
-            peek = socket.MSG_PEEK if self.running and self._driver_has_socket() else 0
+            peek = socket.MSG_PEEK if self.running and _is_same(self._socket, self._driver_fd) else 0
             with suppress(BlockingIOError):
                 if not self._socket.recv(1 if peek else 1 << 16, socket.MSG_DONTWAIT | peek):
                     return True
-            if peek and self._peer_has_closed():
+            if peek and peer_has_closed(self._socket):
                 return True
         return False

@@ -217,11 +217,7 @@ class SqliteLink(Link):
         self.changed.clear()
 
     def police(self, timeouts: Timeouts, now: float) -> None:
-        limit = timeouts.idle_in_transaction
-        if limit and not self.running and self.in_transaction() and now - self.quiet_since > limit:
-            self.revoked = IdleInTransactionTimeout
-            if self.running:  # the holder came back just in time
-                self.revoked = None
+        self.revoke_if_idle(timeouts.idle_in_transaction, now, IdleInTransactionTimeout)
 
     def lend(self, token: object) -> Any:
         if _HAS_AUTOCOMMIT and self.raw.autocommit is False:

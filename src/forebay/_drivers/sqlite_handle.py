@@ -57,8 +57,7 @@ class Handle(sqlite3.Connection):
         if self._link is None:
             raise released()
         if (revoked := self._link.revoked) is not None:
-            self._link.work_lost = False
-            raise revoked()
+            raise self._link.revocation(revoked)
         return self._link
 
     def cursor(self, factory: Any = sqlite3.Cursor) -> Any:

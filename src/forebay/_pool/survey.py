@@ -7,11 +7,9 @@ from __future__ import annotations
 
 from math import inf
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from forebay._drivers.link import Link
-from forebay._drivers.mysql import MysqlLink
-from forebay._drivers.postgres import PostgresLink
 from forebay._observe.report import TOP, ServerUse
 from forebay._pool.reporting import server_of
 from forebay._tenancy.urls import Address
@@ -23,15 +21,6 @@ OFTEN, SELDOM = 5.0, 25.0  # seconds between questions to one server: while requ
 LONGEST = 1.0
 _AFTER_A_REFUSAL = 3600.0  # the server may log each one
 _AFTER_SILENCE = 60.0  # each unanswered question costs a connection
-
-# Any role sees the database and the user of every session, which is all that this needs.
-_POSTGRESQL = (
-    "SELECT pg_catalog.current_setting('max_connections')::int"
-    " - pg_catalog.current_setting('superuser_reserved_connections')::int"
-    " - coalesce(pg_catalog.current_setting('reserved_connections', true)::int, 0), count(*)"
-    " FROM pg_catalog.pg_stat_get_activity(NULL) WHERE datid IS NOT NULL AND usesysid IS NOT NULL"
-    " AND leader_pid IS NULL"
-)
 
 
 def claim(engine: Engine, address: Address, every: float, now: float) -> bool:
@@ -52,7 +41,7 @@ def claim(engine: Engine, address: Address, every: float, now: float) -> bool:
 async def ask(engine: Engine, link: Link, address: Address, deadline: float) -> None:
     """Raises only if the link has failed. A server may well refuse to say."""
     try:
-        use = await _use(link, address, deadline)
+        use = await link.server_use(deadline)
     except TimeoutError:
         engine.ledger.survey_at[address.login.server] = monotonic() + _AFTER_SILENCE
         raise
@@ -62,18 +51,3 @@ async def ask(engine: Engine, link: Link, address: Address, deadline: float) -> 
         return
     if use is not None:
         engine.ledger.servers[address.login.server] = monotonic(), ServerUse(server_of(address), *use)
-
-
-async def _use(link: Any, address: Address, deadline: float) -> tuple[int, int] | None:
-    if isinstance(link, PostgresLink) and link.pooler is None:  # a pooler's server is not ours to fill
-        [(limit, used)] = await link.rows(_POSTGRESQL, deadline)
-    elif isinstance(link, MysqlLink):
-        [(limit,)] = await link.bounded(link._rows("SELECT @@max_connections"), deadline)
-        [(_, used)] = await link.bounded(link._rows("SHOW GLOBAL STATUS LIKE 'Threads_connected'"), deadline)
-    elif address.login.family == "mongodb":
-        status = await link._command({"serverStatus": 1, "metrics": 0, "wiredTiger": 0}, None, deadline)
-        used = status["connections"]["current"]
-        limit = used + status["connections"]["available"]
-    else:
-        return None
-    return int(limit), int(used)
