@@ -115,6 +115,8 @@ def plan(file: Path | None, **options: Any) -> None:
 
 
 def _work_out(file: Path | None, options: dict[str, Any]) -> Report:
+    from rich.console import Console
+
     from forebay._plan.plan_file import Flag, load
     from forebay._plan.report import build
     from forebay._plan.trace import TraceOptions
@@ -130,7 +132,10 @@ def _work_out(file: Path | None, options: dict[str, Any]) -> Report:
         duration_unit=SECONDS_IN.get(options["duration_unit"]),
         day_first=options["date_order"] and options["date_order"] == "dmy",
     )
-    return build(load(file, flags), reading, simulate=not options["no_simulation"])
+    stated, errors = load(file, flags), Console(stderr=True)
+    errors.quiet = not errors.is_terminal
+    with errors.status("Simulating; --no-simulation gives the sums at once"):
+        return build(stated, reading, simulate=not options["no_simulation"])
 
 
 def _write_page(report: Report, path: Path, file: Path | None) -> None:
