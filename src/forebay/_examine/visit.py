@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import socket
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
@@ -62,7 +63,7 @@ def described(error: object, login: Login) -> str:
     return without_secrets(" ".join(str(error).split()) or type(error).__name__, login)
 
 
-class Visit:
+class Visit(ABC):
     """`raw` is the driver's connection, in autocommit mode."""
 
     raw: Any
@@ -91,16 +92,16 @@ class Visit:
         with suppress(self.driver_error):
             self.raw.close()
 
-    def translated(self, error: Exception) -> ServerError:
-        raise NotImplementedError
+    @abstractmethod
+    def translated(self, error: Exception) -> ServerError: ...
 
     def fileno(self) -> int:
         if (number := self._fileno()) is None:
             raise ServerError(f"the connection to {self.login.server} was lost")
         return number
 
-    def _fileno(self) -> int | None:
-        raise NotImplementedError
+    @abstractmethod
+    def _fileno(self) -> int | None: ...
 
     def _refusal(self, error: object, failure: Failure | None) -> ServerError:
         kind = self._LOGIN_ERRORS.get(failure, ServerError)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, ClassVar
@@ -15,7 +16,7 @@ from forebay._tune.script import Script
 NAME = "forebay tune"
 
 
-class Client:
+class Client(ABC):
     visit_type: ClassVar[type[Visit]]
     _conflicts: ClassVar[Collection[object]]  # errors that an application would retry
     _read_only_errors: ClassVar[Collection[object]]
@@ -49,30 +50,30 @@ class Client:
             raise ServerError(f"line {line} of the SQL file: {error}{mend}") from None
         return True
 
-    def _prepare(self, timeout: float) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _prepare(self, timeout: float) -> None: ...
 
-    def _control(self, sql: bytes) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _control(self, sql: bytes) -> None: ...
 
+    @abstractmethod
     def _execute(self, sql: bytes) -> None:
         """By a means that makes the server refuse a text of several statements."""
-        raise NotImplementedError
 
-    def _is_read_only(self) -> bool:
-        raise NotImplementedError
+    @abstractmethod
+    def _is_read_only(self) -> bool: ...
 
-    @staticmethod
+    @staticmethod  # noqa: B027 - not every server needs a check
     def check_control(control: Visit) -> None:
         """Refuse a server whose sessions could not be counted and ended."""
 
     @staticmethod
-    def alive(control: Visit, sessions: Collection[int]) -> list[int]:
-        raise NotImplementedError
+    @abstractmethod
+    def alive(control: Visit, sessions: Collection[int]) -> list[int]: ...
 
     @staticmethod
-    def kill(control: Visit, session: int) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def kill(control: Visit, session: int) -> None: ...
 
 
 class PostgresClient(Client):
