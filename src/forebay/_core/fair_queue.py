@@ -18,7 +18,7 @@ _BINDING_TURN = 0.02  # how long a slot stays with one flow while others wait at
 BACKGROUND_DELAY = 0.25
 _DEBTS_REMEMBERED = _TENANTS_REMEMBERED = 1024
 _LOOKED_AT = 31
-_SETTLED_AFTER = 0.25  # longer than a contested socket's turn
+_SETTLED_AFTER = 0.25  # the longest turn of a contested socket
 
 
 class FairQueue:

@@ -85,9 +85,7 @@ class Route:
     vouched: bool = True  # false while only an untrusted name says that the endpoint exists
     overhead: int = 0  # sockets that the endpoint costs beyond its slots, while it has any
     leaves_caches: bool = False  # a socket serves this tenant faster once it has done so before
-    caps: tuple[
-        tuple[Hashable, int], ...
-    ] = ()  # the groups that the endpoint is in, each with its most sockets
+    caps: tuple[tuple[Hashable, int], ...] = ()  # the endpoint's groups, each with its most sockets
 
 
 @dataclass(eq=False, slots=True)

@@ -163,10 +163,9 @@ class Supply:
         """The endpoint for which a released slot should close, though it has waiters of its own."""
         owner = slot.endpoint
         own = owner.line
-        if len(self.lines) == (own is not None) and not (
-            own and (own.homeless.members or len(own.growing) > 1)
-        ):
-            return None
+        other_lines = len(self.lines) - (own is not None)
+        if not (other_lines or (own and (own.homeless.members or len(own.growing) > 1))):
+            return None  # nobody else wants a socket
         spare = any(idle.endpoint.server is owner.server for idle in self._idle)
         for line in islice(self.lines.values(), _CANDIDATES):
             if any(_within(line.group, self._idle)) if line.group else spare:
